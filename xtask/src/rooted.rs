@@ -1,0 +1,42 @@
+//! Cargo commands that build as the user and run what they built as root.
+
+use std::process::Command;
+
+use anyhow::Result;
+use gpuledger_rig::built;
+use gpuledger_rig::setup::cache;
+use gpuledger_rig::setup::command::{Checked, cargo, root_prefix};
+
+/// The package with the end-to-end tests, the demo and the benchmark.
+const END_TO_END: &str = "gpuledger-tests";
+
+/// Fails early, before minutes of building, if root is out of reach.
+pub fn require_root() -> Result<&'static [&'static str]> {
+    root_prefix("load eBPF probes and mount the simulated driver")
+}
+
+/// Makes the release builds, and returns `cargo SUBCOMMAND` with their paths in its environment.
+pub fn cargo_with_builds(subcommand: &str) -> Result<Command> {
+    let runner = require_root()?;
+    let mut cargo = cargo();
+    // sudo changes HOME, and root must find what the user has cached.
+    cargo
+        .envs(built::environment()?)
+        .env("XDG_CACHE_HOME", cache::home()?)
+        .arg(subcommand);
+    if !runner.is_empty() {
+        cargo.args([
+            "--config",
+            &format!("target.'cfg(all())'.runner = {runner:?}"),
+        ]);
+    }
+    Ok(cargo)
+}
+
+/// Runs a binary of the end-to-end package.
+pub fn run_binary(name: &str, args: &[String]) -> Result<()> {
+    cargo_with_builds("run")?
+        .args(["--package", END_TO_END, "--bin", name, "--"])
+        .args(args)
+        .run()
+}
