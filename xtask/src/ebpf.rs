@@ -1,12 +1,13 @@
 //! Builds the committed probe object, to the same bytes wherever it is built.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use gpuledger_rig::setup::command::{Checked, cargo};
 use gpuledger_rig::workspace_root;
+use serde_json::Value;
 
 use crate::bpf_toolchain::{self, Sysroot};
 
@@ -53,6 +54,8 @@ pub fn cargo_for_probes(subcommand: &str) -> Result<Command> {
         // Cargo hashes the path of `core` into symbol names, but only the part below the sysroot.
         &format!("--sysroot={}", sysroot.0.display()),
         &format!("-Clinker={}", bpf_toolchain::linker()?.display()),
+        // `trim-paths` would leave the registry's name, which differs behind a mirror.
+        &format!("--remap-path-prefix={}=/crates", crates_dir()?.display()),
         "-Clink-arg=--btf",
         // Version 3 brings atomic instructions that kernel 5.10 rejects.
         "-Ctarget-cpu=v2",
@@ -78,6 +81,25 @@ pub fn cargo_for_probes(subcommand: &str) -> Result<Command> {
         .args(["-Zbuild-std=core", "-Ztrim-paths", "--target-dir"])
         .arg(target_dir());
     Ok(cargo)
+}
+
+/// The folder in which Cargo has unpacked the probes' dependencies.
+fn crates_dir() -> Result<PathBuf> {
+    let metadata = cargo()
+        .args(["metadata", "--format-version=1", "--all-features"])
+        .args(["--filter-platform", TARGET])
+        .read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let mut packages = metadata["packages"].as_array().into_iter().flatten();
+    packages
+        .find(|package| package["name"] == "aya-ebpf")
+        .and_then(|package| {
+            Path::new(package["manifest_path"].as_str()?)
+                .ancestors()
+                .nth(2)
+        })
+        .map(Path::to_owned)
+        .context("the probes do not depend on aya-ebpf")
 }
 
 /// Apart from the host's builds, so that neither waits for the other's lock.
