@@ -24,7 +24,12 @@ fn assert_is(machine: Machine) {
     match machine.cgroups {
         Cgroups::V1 => {
             assert!(!mounts.contains("cgroup2"), "{mounts}");
-            for hierarchy in ["memory", "freezer", "name=systemd", "cpu,cpuacct", "pids"] {
+            assert_eq!(
+                own.contains(":memory:/\n"),
+                machine.kernel != Kernel::V6_12,
+                "{own}"
+            );
+            for hierarchy in ["freezer", "name=systemd", "cpu,cpuacct", "pids"] {
                 assert!(own.contains(&format!(":{hierarchy}:/\n")), "{own}");
             }
         }

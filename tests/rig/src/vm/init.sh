@@ -27,7 +27,12 @@ done
 case ${cgroups:?} in
 V1)
     mount -t tmpfs cgroup /sys/fs/cgroup
-    for controllers in blkio cpu,cpuacct cpuset devices freezer memory net_cls,net_prio perf_event pids; do
+    hierarchies='blkio cpu,cpuacct devices freezer net_cls,net_prio perf_event pids'
+    case $(uname -r) in
+    6.12.*) ;; # Debian builds it without the v1 form of these two.
+    *) hierarchies="$hierarchies cpuset memory" ;;
+    esac
+    for controllers in $hierarchies; do
         mkdir "/sys/fs/cgroup/$controllers"
         mount -t cgroup -o "$controllers" cgroup "/sys/fs/cgroup/$controllers"
     done

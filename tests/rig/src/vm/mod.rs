@@ -32,6 +32,7 @@ const PASSED: &str = "gpuledger-vm: passed";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cgroups {
     /// One hierarchy per controller and `name=systemd` under `/sys/fs/cgroup`, and no v2.
+    /// Debian's 6.12 has no v1 `memory` or `cpuset` controller.
     V1,
     /// Only the unified hierarchy, at `/sys/fs/cgroup`.
     #[default]
