@@ -1,5 +1,6 @@
 //! What compiling for BPF needs beyond stable Rust: a linker, LLVM and the source of `core`.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -73,7 +74,24 @@ impl Sysroot {
                 return Ok(own);
             }
         }
-        cache::entry(&name, |dir| from_conda_forge(version, dir)).map(Self)
+        let cached = Self(cache::entry(&name, |dir| from_conda_forge(version, dir))?);
+        cached.borrow_host_libraries(&own)?;
+        Ok(cached)
+    }
+
+    /// Build scripts need them. Checked on each use, because the toolchain may have moved.
+    fn borrow_host_libraries(&self, own: &Self) -> Result<()> {
+        let host = in_workspace("rustc")
+            .args(["--print", "host-tuple"])
+            .read()?;
+        let [link, libraries] = [self, own].map(|root| root.0.join("lib/rustlib").join(&host));
+        if !link.exists() {
+            if link.is_symlink() {
+                fs::remove_file(&link)?;
+            }
+            symlink(libraries, link)?;
+        }
+        Ok(())
     }
 
     /// The workspace of `core` and its siblings.

@@ -50,9 +50,11 @@ fn build() -> Result<PathBuf> {
 /// `cargo SUBCOMMAND` on the probes, for the BPF target.
 pub fn cargo_for_probes(subcommand: &str) -> Result<Command> {
     let sysroot = Sysroot::with_source()?;
+    // Cargo hashes the paths of `core` and its build scripts into symbol names, but only the part
+    // below the sysroot. So the target and the host both get the one that has the source.
+    let sysroot_flag = format!("--sysroot={}", sysroot.0.display());
     let flags = [
-        // Cargo hashes the path of `core` into symbol names, but only the part below the sysroot.
-        &format!("--sysroot={}", sysroot.0.display()),
+        &sysroot_flag,
         &format!("-Clinker={}", bpf_toolchain::linker()?.display()),
         // `trim-paths` would leave the registry's name, which differs behind a mirror.
         &format!("--remap-path-prefix={}=/crates", crates_dir()?.display()),
@@ -78,6 +80,8 @@ pub fn cargo_for_probes(subcommand: &str) -> Result<Command> {
             "--target",
             TARGET,
         ])
+        .args(["-Zhost-config", "-Ztarget-applies-to-host", "--config"])
+        .arg(format!("host.rustflags = [{sysroot_flag:?}]"))
         .args(["-Zbuild-std=core", "-Ztrim-paths", "--target-dir"])
         .arg(target_dir());
     Ok(cargo)
