@@ -1,0 +1,90 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::nvml;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+const RUN_HELP: &str = "\
+The endpoint and all else about OTLP is set by the standard variables, such as
+OTEL_EXPORTER_OTLP_ENDPOINT (default http://localhost:4318) and OTEL_EXPORTER_OTLP_PROTOCOL
+(http/protobuf, grpc or http/json). OTEL_LOG_LEVEL sets how much is logged.";
+
+/// Says which workload held and used each NVIDIA GPU, and pushes that over OTLP.
+#[derive(Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Watch the GPUs, and export who holds and uses them
+    #[command(after_help = RUN_HELP)]
+    Run(Run),
+    /// Print the workload that a process belongs to, as JSON
+    Identify(Identify),
+    #[command(name = nvml::SUBCOMMAND, hide = true)]
+    NvmlChild {
+        #[arg(long)]
+        driver_root: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Where the driver's dev/, proc/driver/ and usr/lib*/ are
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    pub driver_root: PathBuf,
+    /// Where the host's etc/ is
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = directory)]
+    pub host_root: PathBuf,
+    /// How often metrics are exported [default: OTEL_METRIC_EXPORT_INTERVAL, else 10s]
+    #[arg(long, value_name = "TIME", value_parser = interval, allow_hyphen_values = true)]
+    pub interval: Option<Duration>,
+    /// Append OTLP JSON lines to this file, and push only if an endpoint is set
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Stop after this long
+    #[arg(long, value_name = "TIME", value_parser = duration, allow_hyphen_values = true)]
+    pub duration: Option<Duration>,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Identify {
+    /// A running process
+    pub pid: Option<u32>,
+    /// A copy of a /proc/PID/cgroup file; - is standard input
+    #[arg(long, value_name = "FILE")]
+    pub cgroup: Option<PathBuf>,
+}
+
+fn directory(text: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(text))
+        .filter(|path| path.is_dir())
+        .ok_or("there is no such directory; give the place where the host's / is mounted")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    match humantime::parse_duration(&text.to_ascii_lowercase()) {
+        Ok(duration) if duration > LONGEST_DURATION => Err("give at most 10 years"),
+        Ok(duration) if !duration.is_zero() => Ok(duration),
+        _ => Err("give a time above zero with its unit, such as 500ms, 10s, 5m or 1h"),
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    duration(text).and_then(checked_interval)
+}
+
+pub fn checked_interval(interval: Duration) -> Result<Duration, &'static str> {
+    (interval >= SHORTEST_INTERVAL)
+        .then_some(interval)
+        .ok_or("give at least 100ms")
+}

@@ -1,0 +1,10 @@
+//! What the agent reports about itself.
+
+#[derive(Debug, Default)]
+pub struct Health {
+    /// Each source, with the reason if it is not working.
+    pub sources: Vec<(&'static str, Option<&'static str>)>,
+    /// How many of each thing have been dropped since the start.
+    pub dropped: Vec<(&'static str, u64)>,
+    pub nvml_restarts: u64,
+}

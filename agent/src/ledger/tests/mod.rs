@@ -1,0 +1,237 @@
+//! Histories replayed through the ledger, with no kernel and no clock.
+
+mod lifecycle;
+mod properties;
+mod sharing;
+
+use super::*;
+use crate::{
+    identity::Kind,
+    observation::{Absence, Busy, CallKind, ContextKind, Durations, ExitStatus, Gauges, Holder},
+};
+
+const SECOND: u64 = 1_000_000_000;
+const JOULE: u64 = 1_000_000;
+
+/// A host with two GPUs, `GPU-0` and `GPU-1`. Times are in milliseconds.
+struct Host {
+    ledger: Ledger,
+    now: u64,
+    millijoules: [u64; 2],
+    records: Records,
+}
+
+fn moment(milliseconds: u64) -> Moment {
+    Moment(SECOND + milliseconds * 1_000_000)
+}
+
+fn uuid(gpu: usize) -> Uuid {
+    format!("GPU-{gpu}").into()
+}
+
+fn id(pid: u32) -> ProcessId {
+    ProcessId {
+        pid,
+        start_ticks: 1,
+    }
+}
+
+fn workload(name: &str) -> Workload {
+    Workload {
+        kind: Kind::Container,
+        key: name.to_owned(),
+        pod_uid: None,
+        slurm_job: None,
+    }
+}
+
+fn process(id: ProcessId, name: &str) -> Fact {
+    Fact::Process {
+        id,
+        name: "python".to_owned(),
+        identity: Arc::new(Identity {
+            workload: workload(name),
+            slurm_step: None,
+        }),
+    }
+}
+
+fn context(id: ProcessId, gpu: usize, open: bool) -> Fact {
+    Fact::Context {
+        id,
+        on: ContextKind::AddressSpace(uuid(gpu)),
+        open,
+    }
+}
+
+fn calls(id: ProcessId, operation: &'static str, count: u64) -> Fact {
+    let mut durations = Durations {
+        total: Duration::from_micros(count),
+        ..Durations::default()
+    };
+    durations.buckets[0] = count;
+    Fact::Calls {
+        id,
+        minor: None,
+        kind: CallKind {
+            operation,
+            error: None,
+        },
+        durations,
+    }
+}
+
+impl Host {
+    fn new() -> Self {
+        let mut host = Self {
+            ledger: Ledger::new(moment(0)),
+            now: 0,
+            millijoules: [5_000_000; 2],
+            records: Records::default(),
+        };
+        for gpu in 0..2 {
+            host.tell(Fact::Gpu(Gpu {
+                uuid: uuid(gpu),
+                ..Gpu::default()
+            }));
+            host.read(
+                gpu,
+                Reading {
+                    busy: Ok(Busy::default()),
+                    ..host.reading(gpu, 0, &[])
+                },
+            );
+        }
+        host
+    }
+
+    fn tell(&mut self, fact: Fact) {
+        self.ledger.observe(Observation {
+            at: moment(self.now),
+            fact,
+        });
+    }
+
+    fn open(&mut self, pid: u32, name: &str, gpu: usize) {
+        self.tell(process(id(pid), name));
+        self.tell(context(id(pid), gpu, true));
+    }
+
+    fn exit(&mut self, pid: u32) {
+        self.tell(Fact::Exit {
+            id: id(pid),
+            status: Some(ExitStatus::Code(0)),
+        });
+    }
+
+    /// A card that draws 100 W at rest and 500 W when busy.
+    fn reading(&self, gpu: usize, percent: u32, rows: &[(u32, u32)]) -> Reading {
+        let window = Duration::from_secs(1);
+        Reading {
+            busy: Ok(Busy {
+                time: window * percent / 100,
+                window,
+                estimated: false,
+            }),
+            weights: Ok(rows.to_vec()),
+            holders: None,
+            gauges: Gauges {
+                energy_millijoules: Ok(self.millijoules[gpu]),
+                power_milliwatts: Ok(100_000 + 4000 * percent),
+                ..Gauges::absent(Absence::NotSupported)
+            },
+        }
+    }
+
+    fn read(&mut self, gpu: usize, reading: Reading) {
+        self.tell(Fact::Reading {
+            uuid: uuid(gpu),
+            reading: Box::new(reading),
+        });
+    }
+
+    /// Seconds of work on GPU 0, each ended by a reading that `change` may alter.
+    fn run_with(
+        &mut self,
+        seconds: u32,
+        percent: u32,
+        rows: &[(u32, u32)],
+        change: impl Fn(&mut Reading),
+    ) {
+        for _ in 0..seconds {
+            self.now += 1000 - self.now % 1000;
+            self.millijoules[0] += 100_000 + 4000 * u64::from(percent);
+            let mut reading = self.reading(0, percent, rows);
+            change(&mut reading);
+            self.read(0, reading);
+            self.settle();
+        }
+    }
+
+    fn run(&mut self, seconds: u32, percent: u32, rows: &[(u32, u32)]) {
+        self.run_with(seconds, percent, rows, |_| ());
+    }
+
+    fn run_listing(&mut self, seconds: u32, pids: &[u32]) {
+        let holders: Vec<_> = pids
+            .iter()
+            .map(|&pid| Holder {
+                pid,
+                memory_bytes: Some(1 << 30),
+            })
+            .collect();
+        self.run_with(seconds, 0, &[], |reading| {
+            reading.holders = Some(Ok(holders.clone()))
+        });
+    }
+
+    fn settle(&mut self) {
+        let records = self.ledger.settle(moment(self.now));
+        self.records.spans.extend(records.spans);
+        self.records.usage.extend(records.usage);
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        self.settle();
+        let snapshot = self.ledger.snapshot();
+        assert_adds_up(&snapshot);
+        snapshot
+    }
+}
+
+fn use_of<'a>(snapshot: &'a Snapshot, name: &str) -> &'a GpuUse {
+    &snapshot
+        .workload(&workload(name))
+        .expect("the workload is exported")
+        .gpus[0]
+}
+
+fn unattributed(balance: &Option<Balance>, why: Remainder) -> u64 {
+    balance.as_ref().unwrap().unattributed[&why]
+}
+
+fn assert_adds_up(snapshot: &Snapshot) {
+    for device in &snapshot.devices {
+        let uses = || {
+            snapshot
+                .workloads
+                .iter()
+                .flat_map(|totals| &totals.gpus)
+                .filter(|used| used.gpu == device.gpu.uuid)
+        };
+        let busy: u64 = uses().filter_map(|used| sum(&used.busy_nanos)).sum();
+        let energy: u64 = uses()
+            .filter_map(|used| sum(&used.energy_microjoules))
+            .sum();
+        for (workloads, balance) in [
+            (busy, &device.busy_nanos),
+            (energy, &device.energy_microjoules),
+        ] {
+            let balance = balance.clone().unwrap_or_default();
+            assert_eq!(
+                workloads + balance.ended + sum(&balance.unattributed).unwrap_or(0),
+                balance.total
+            );
+        }
+    }
+}

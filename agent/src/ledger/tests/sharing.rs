@@ -1,0 +1,194 @@
+//! Who gets a card's busy time and energy.
+
+use super::*;
+
+#[test]
+fn rows_are_weights_and_the_device_is_the_total() {
+    let mut host = Host::new();
+    for (pid, name) in [(1, "a"), (2, "b"), (3, "idle")] {
+        host.open(pid, name, 0);
+    }
+    host.run(100, 70, &[(1, 25), (2, 10)]);
+    let snapshot = host.snapshot();
+    for (name, seconds) in [("a", 50), ("b", 20), ("idle", 0)] {
+        assert_eq!(
+            use_of(&snapshot, name).busy_nanos,
+            Tally::from([(Method::Sampled, seconds * SECOND)])
+        );
+        assert_eq!(
+            use_of(&snapshot, name).utilization,
+            Some(Utilization {
+                busy_nanos: seconds * SECOND,
+                window_nanos: 100 * SECOND
+            })
+        );
+    }
+}
+
+#[test]
+fn holders_share_the_idle_floor_and_workers_pay_for_the_rest() {
+    let mut host = Host::new();
+    host.run(2, 0, &[]);
+    host.open(1, "worker", 0);
+    host.open(2, "idle", 0);
+    host.run(10, 50, &[(1, 50)]);
+    let snapshot = host.snapshot();
+    assert_eq!(
+        use_of(&snapshot, "worker").energy_microjoules,
+        Tally::from([(Method::Estimated, 2500 * JOULE)])
+    );
+    assert_eq!(
+        use_of(&snapshot, "idle").energy_microjoules,
+        Tally::from([(Method::Estimated, 500 * JOULE)])
+    );
+    assert_eq!(
+        unattributed(&snapshot.devices[0].energy_microjoules, Remainder::Idle),
+        200 * JOULE
+    );
+}
+
+#[test]
+fn a_workload_alone_has_all_the_energy() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run(10, 50, &[(1, 50)]);
+    assert_eq!(
+        use_of(&host.snapshot(), "a").energy_microjoules,
+        Tally::from([(Method::Exclusive, 3000 * JOULE)])
+    );
+}
+
+#[test]
+fn a_short_hold_pays_only_for_its_own_moment() {
+    let mut host = Host::new();
+    host.now = 400;
+    host.open(1, "a", 0);
+    host.now = 405;
+    host.exit(1);
+    host.run(1, 0, &[]);
+    let snapshot = host.snapshot();
+    assert_eq!(use_of(&snapshot, "a").held, Duration::from_millis(5));
+    assert_eq!(
+        sum(&use_of(&snapshot, "a").energy_microjoules),
+        Some(JOULE / 2)
+    );
+}
+
+#[test]
+fn without_rows_only_a_sole_holder_gets_the_work() {
+    let no_rows = |reading: &mut Reading| reading.weights = Err(Absence::NotSupported);
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run_with(5, 100, &[], no_rows);
+    host.open(2, "b", 0);
+    host.run_with(3, 100, &[], no_rows);
+    let snapshot = host.snapshot();
+    assert_eq!(
+        use_of(&snapshot, "a").busy_nanos,
+        Tally::from([(Method::Exclusive, 5 * SECOND)])
+    );
+    assert_eq!(
+        (
+            sum(&use_of(&snapshot, "b").busy_nanos),
+            use_of(&snapshot, "b").utilization
+        ),
+        (None, None)
+    );
+    assert_eq!(
+        unattributed(&snapshot.devices[0].busy_nanos, Remainder::NoOwner),
+        3 * SECOND
+    );
+}
+
+#[test]
+fn a_card_without_busy_time_has_none_but_keeps_held_time_and_energy() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run_with(4, 0, &[], |reading| {
+        reading.busy = Err(Absence::NotSupported)
+    });
+    let snapshot = host.snapshot();
+    let used = use_of(&snapshot, "a");
+    assert_eq!(
+        (
+            sum(&used.busy_nanos),
+            used.held,
+            sum(&used.energy_microjoules)
+        ),
+        (None, Duration::from_secs(4), Some(400 * JOULE))
+    );
+    assert_eq!(snapshot.devices[0].utilization, Err(Absence::NotSupported));
+}
+
+#[test]
+fn an_unknown_pids_work_is_shown_and_not_spread() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run(10, 80, &[(1, 60), (999, 20)]);
+    let snapshot = host.snapshot();
+    assert_eq!(sum(&use_of(&snapshot, "a").busy_nanos), Some(6 * SECOND));
+    assert_eq!(
+        unattributed(&snapshot.devices[0].busy_nanos, Remainder::UnknownProcess),
+        2 * SECOND
+    );
+}
+
+#[test]
+fn a_reading_for_settled_time_is_unattributed_and_a_repeat_is_dropped() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.now = 2000;
+    host.settle();
+    host.now = 1000;
+    host.millijoules[0] += 500_000;
+    for _ in 0..2 {
+        host.read(0, host.reading(0, 100, &[(1, 100)]));
+    }
+    let snapshot = host.snapshot();
+    assert_eq!(
+        unattributed(&snapshot.devices[0].busy_nanos, Remainder::Late),
+        SECOND
+    );
+    assert_eq!(
+        unattributed(&snapshot.devices[0].energy_microjoules, Remainder::Late),
+        500 * JOULE
+    );
+    assert_eq!(snapshot.dropped.observations, 1);
+}
+
+#[test]
+fn power_stands_in_when_the_energy_counter_resets_or_jumps() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run(1, 0, &[]);
+    for counter in [0, u64::MAX / 2000] {
+        host.millijoules[0] = counter;
+        host.run(2, 0, &[]);
+    }
+    let energy = Tally::from([
+        (Method::Exclusive, 300 * JOULE),
+        (Method::Estimated, 200 * JOULE),
+    ]);
+    assert_eq!(use_of(&host.snapshot(), "a").energy_microjoules, energy);
+}
+
+#[test]
+fn gauges_of_a_silent_card_become_unknown() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run_listing(1, &[1]);
+    assert_eq!(use_of(&host.snapshot(), "a").memory_bytes, Some(1 << 30));
+    host.now += 6000;
+    let snapshot = host.snapshot();
+    assert_eq!(
+        snapshot.devices[0].gauges.power_milliwatts,
+        Err(Absence::NoAnswer)
+    );
+    assert_eq!(
+        (
+            use_of(&snapshot, "a").memory_bytes,
+            use_of(&snapshot, "a").utilization
+        ),
+        (None, None)
+    );
+}

@@ -1,0 +1,182 @@
+//! What the ledger gives out.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use crate::{
+    identity::Workload,
+    observation::{CallKind, Durations, ExitStatus, Gauges, Gpu, Known, Moment, ProcessId, Uuid},
+};
+
+/// How a workload's figure was obtained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Method {
+    /// The device's samples, split by the driver's rows for each process.
+    Sampled,
+    /// The device's own figure, while no other workload was on it.
+    Exclusive,
+    Estimated,
+}
+
+/// Why a part of a device's total belongs to no workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remainder {
+    /// Energy drawn while nobody held the GPU.
+    Idle,
+    /// Work for which the driver named no process, on a GPU that no one workload had to itself.
+    NoOwner,
+    /// Work by a pid that was gone before any source saw it.
+    UnknownProcess,
+    /// Its reading came after its time was settled, or after its workload had ended.
+    Late,
+}
+
+/// Amounts by cause. A cause that is absent is unknown, not zero.
+pub type Tally<Cause> = BTreeMap<Cause, u64>;
+
+pub fn add<Cause: Ord>(tally: &mut Tally<Cause>, cause: Cause, amount: u64) {
+    let total = tally.entry(cause).or_default();
+    *total = total.saturating_add(amount);
+}
+
+pub fn sum<Cause>(tally: &Tally<Cause>) -> Option<u64> {
+    tally.values().copied().reduce(u64::saturating_add)
+}
+
+/// One quantity of one device: `total` is `ended`, `unattributed` and the workloads' parts.
+#[derive(Clone, Debug, Default)]
+pub struct Balance {
+    pub total: u64,
+    pub ended: u64,
+    pub unattributed: Tally<Remainder>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Utilization {
+    pub busy_nanos: u64,
+    pub window_nanos: u64,
+}
+
+#[derive(Debug)]
+pub struct Snapshot {
+    pub started: Moment,
+    pub at: Moment,
+    pub devices: Vec<DeviceTotals>,
+    /// Ordered by workload.
+    pub workloads: Vec<WorkloadTotals>,
+    pub dropped: Dropped,
+}
+
+impl Snapshot {
+    pub fn workload(&self, workload: &Workload) -> Option<&WorkloadTotals> {
+        let index = self
+            .workloads
+            .binary_search_by(|totals| (*totals.workload).cmp(workload));
+        self.workloads.get(index.ok()?)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dropped {
+    /// Past a bound, repeated, or about a process or GPU that the ledger doesn't have.
+    pub observations: u64,
+    /// Ended workloads whose usage records would start from zero, should they return.
+    pub histories: u64,
+}
+
+#[derive(Debug)]
+pub struct DeviceTotals {
+    pub gpu: Arc<Gpu>,
+    /// `None` until the driver has told it once.
+    pub busy_nanos: Option<Balance>,
+    pub energy_microjoules: Option<Balance>,
+    pub gauges: Gauges,
+    pub utilization: Known<Option<Utilization>>,
+    /// Whether the driver tells busy time and memory for each process.
+    pub process_weights: Known<()>,
+    pub process_list: Known<()>,
+}
+
+#[derive(Debug)]
+pub struct WorkloadTotals {
+    pub workload: Arc<Workload>,
+    pub since: Moment,
+    pub gpus: Vec<GpuUse>,
+    /// Ordered by GPU, then by kind.
+    pub calls: Vec<(Option<Uuid>, CallKind, Durations)>,
+}
+
+#[derive(Debug)]
+pub struct GpuUse {
+    pub gpu: Uuid,
+    pub busy_nanos: Tally<Method>,
+    pub energy_microjoules: Tally<Method>,
+    pub held: Duration,
+    pub utilization: Option<Utilization>,
+    pub memory_bytes: Option<u64>,
+    pub processes: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Records {
+    pub spans: Vec<Segment>,
+    pub usage: Vec<Usage>,
+}
+
+/// What a process or a workload has used of one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Used {
+    pub held: Duration,
+    pub busy_nanos: Option<u64>,
+    pub energy_microjoules: Option<u64>,
+}
+
+impl Used {
+    pub fn plus(self, other: Self) -> Self {
+        let both = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+        Self {
+            held: self.held + other.held,
+            busy_nanos: both(self.busy_nanos, other.busy_nanos),
+            energy_microjoules: both(self.energy_microjoules, other.energy_microjoules),
+        }
+    }
+}
+
+/// A stretch of one process's use of GPUs. Its amounts are its own, so segments can be summed.
+#[derive(Debug)]
+pub struct Segment {
+    pub workload: Arc<Workload>,
+    pub process: ProcessId,
+    pub name: String,
+    pub slurm_step: Option<String>,
+    pub index: u32,
+    pub start: Moment,
+    pub end: Moment,
+    pub gpus: Vec<(Uuid, Used)>,
+    pub peak_memory_bytes: Option<u64>,
+    pub calls: Durations,
+    /// How many there were of each kind, for the first kinds that it made.
+    pub calls_by_kind: Vec<(Option<Uuid>, CallKind, u64)>,
+    /// No segment follows in this run of the agent.
+    pub is_last: bool,
+    pub exit: Option<ExitStatus>,
+}
+
+/// A workload's totals so far on one GPU, or its calls that name none.
+#[derive(Debug)]
+pub struct Usage {
+    pub workload: Arc<Workload>,
+    pub gpu: Option<Uuid>,
+    pub sequence: u64,
+    pub since: Moment,
+    pub at: Moment,
+    pub ended: bool,
+    pub amounts: UsageAmounts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UsageAmounts {
+    /// `None` if it only made calls.
+    pub used: Option<Used>,
+    pub calls: u64,
+    pub call_time: Duration,
+}

@@ -1,0 +1,273 @@
+//! A workload's life in the books: it joins, ends, is shown a last time, and may return.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::{
+    CardIndex, Dropped, Usage, UsageAmounts, Used, WorkloadRef, WorkloadTotals, card::Card,
+    process::Processes,
+};
+use crate::{
+    identity::Workload,
+    observation::{CallKind, Durations, Moment, OTHER},
+};
+
+/// An ended workload stays in the export this long, so a run of short processes is one series.
+const LINGER: Duration = Duration::from_secs(30);
+/// Past this many, ended workloads leave as soon as their last values have been exported.
+const MAX_LINGERING: usize = 128;
+/// Past this many kinds in one workload, calls are counted as `_OTHER`.
+const MAX_CALL_KINDS: usize = 256;
+const MAX_HISTORIES: usize = 4096;
+
+#[derive(Default)]
+pub struct Workloads {
+    present: BTreeMap<WorkloadRef, Entry>,
+    /// Workloads that left the export. Should one return, its metrics start again, but its usage
+    /// records go on from here, because a reader keeps only the latest.
+    departed: BTreeMap<WorkloadRef, History>,
+    sequence: u64,
+}
+
+struct Entry {
+    since: Moment,
+    processes: usize,
+    calls: BTreeMap<(Option<CardIndex>, CallKind), Durations>,
+    ended: Option<Moment>,
+    shown_since_end: bool,
+    history: History,
+}
+
+struct History {
+    since: Moment,
+    left: Moment,
+    amounts: Vec<(Option<CardIndex>, UsageAmounts)>,
+}
+
+impl Workloads {
+    pub fn process_joined(&mut self, workload: &Workload, now: Moment) -> WorkloadRef {
+        let known = self
+            .present
+            .get_key_value(workload)
+            .map(|(key, _)| key.clone());
+        let key = known.unwrap_or_else(|| Arc::new(workload.clone()));
+        let entry = self.present.entry(key.clone()).or_insert_with(|| Entry {
+            since: now,
+            processes: 0,
+            calls: BTreeMap::new(),
+            ended: None,
+            shown_since_end: false,
+            history: self.departed.remove(workload).unwrap_or(History {
+                since: now,
+                left: now,
+                amounts: Vec::new(),
+            }),
+        });
+        entry.processes += 1;
+        entry.ended = None;
+        entry.shown_since_end = false;
+        key
+    }
+
+    pub fn process_left(&mut self, workload: &WorkloadRef) {
+        if let Some(entry) = self.present.get_mut(workload) {
+            entry.processes = entry.processes.saturating_sub(1);
+        }
+    }
+
+    pub fn count_calls(
+        &mut self,
+        workload: &WorkloadRef,
+        card: Option<CardIndex>,
+        kind: CallKind,
+        durations: Durations,
+    ) {
+        let Some(Entry { calls, .. }) = self.present.get_mut(workload) else {
+            return;
+        };
+        let fits = calls.len() < MAX_CALL_KINDS || calls.contains_key(&(card, kind));
+        let kind = if fits {
+            kind
+        } else {
+            CallKind {
+                operation: OTHER,
+                error: kind.error.and(Some(OTHER)),
+            }
+        };
+        *calls.entry((card, kind)).or_default() += durations;
+    }
+
+    /// Ends the workloads that have no process left, each with its usage records.
+    pub fn close_ended(&mut self, cards: &mut [Card], now: Moment, records: &mut Vec<Usage>) {
+        for (workload, entry) in &mut self.present {
+            if entry.processes == 0 && entry.ended.is_none() {
+                entry.ended = Some(now);
+                cards
+                    .iter_mut()
+                    .for_each(|card| card.stop_crediting(workload, now));
+                entry.record(workload, cards, now, &mut self.sequence, records);
+            }
+        }
+    }
+
+    pub fn record_running(&mut self, cards: &[Card], now: Moment, records: &mut Vec<Usage>) {
+        for (workload, entry) in self
+            .present
+            .iter()
+            .filter(|(_, entry)| entry.ended.is_none())
+        {
+            entry.record(workload, cards, now, &mut self.sequence, records);
+        }
+    }
+
+    /// Whether so many workloads await their last export that it should come early.
+    pub fn is_crowded(&self) -> bool {
+        const MAX_AWAITING_EXPORT: usize = 1024;
+        self.present.len() >= MAX_AWAITING_EXPORT
+            && self
+                .present
+                .values()
+                .filter(|entry| entry.ended.is_some() && !entry.shown_since_end)
+                .count()
+                >= MAX_AWAITING_EXPORT
+    }
+
+    /// Takes out ended workloads whose last values have been exported.
+    pub fn remove_shown(&mut self, cards: &mut [Card], now: Moment, dropped: &mut Dropped) {
+        let mut shown: Vec<(Moment, WorkloadRef)> = self
+            .present
+            .iter()
+            .filter(|(_, entry)| entry.shown_since_end)
+            .filter_map(|(workload, entry)| Some((entry.ended?, workload.clone())))
+            .collect();
+        shown.sort();
+        let excess = shown.len().saturating_sub(MAX_LINGERING);
+        shown.truncate(
+            shown
+                .partition_point(|(ended, _)| now - *ended >= LINGER)
+                .max(excess),
+        );
+        for (_, workload) in shown {
+            let Some(entry) = self.present.remove(&workload) else {
+                continue;
+            };
+            let amounts = entry.amounts(&workload, cards, now).into_iter().collect();
+            cards
+                .iter_mut()
+                .for_each(|card| card.close_account(&workload));
+            self.departed.insert(
+                workload,
+                History {
+                    since: entry.history.since,
+                    left: now,
+                    amounts,
+                },
+            );
+        }
+        if self.departed.len() > MAX_HISTORIES {
+            self.forget_oldest(dropped);
+        }
+    }
+
+    /// Forgets a quarter at once, so that the sorting is rare.
+    fn forget_oldest(&mut self, dropped: &mut Dropped) {
+        let mut by_age: Vec<_> = self
+            .departed
+            .iter()
+            .map(|(key, history)| (history.left, key.clone()))
+            .collect();
+        by_age.sort();
+        by_age.truncate(by_age.len() - MAX_HISTORIES * 3 / 4);
+        for (_, workload) in by_age {
+            self.departed.remove(&workload);
+            dropped.histories += 1;
+        }
+    }
+
+    pub fn show(
+        &mut self,
+        cards: &[Card],
+        processes: &Processes,
+        now: Moment,
+    ) -> Vec<WorkloadTotals> {
+        let mut memory: BTreeMap<(&WorkloadRef, CardIndex), u64> = BTreeMap::new();
+        for process in processes.values() {
+            for (&card, bytes) in process
+                .gpus
+                .iter()
+                .filter_map(|(card, hold)| Some((card, hold.memory_bytes?)))
+            {
+                let total = memory.entry((&process.workload, card)).or_default();
+                *total = total.saturating_add(bytes);
+            }
+        }
+        let totals = self.present.iter_mut().map(|(workload, entry)| {
+            entry.shown_since_end = entry.ended.is_some();
+            let gpus = cards.iter().enumerate().filter_map(|(index, card)| {
+                let account = card.accounts.get(workload)?;
+                Some(card.gpu_use(account, memory.get(&(workload, index)).copied(), now))
+            });
+            let calls = entry.calls.iter().map(|(&(card, kind), &durations)| {
+                (
+                    card.map(|index| cards[index].gpu.uuid.clone()),
+                    kind,
+                    durations,
+                )
+            });
+            WorkloadTotals {
+                workload: workload.clone(),
+                since: entry.since,
+                gpus: gpus.collect(),
+                calls: calls.collect(),
+            }
+        });
+        // A process that only has the driver's files open has nothing to show.
+        totals
+            .filter(|totals| !totals.gpus.is_empty() || !totals.calls.is_empty())
+            .collect()
+    }
+}
+
+impl Entry {
+    fn amounts(
+        &self,
+        workload: &WorkloadRef,
+        cards: &[Card],
+        now: Moment,
+    ) -> BTreeMap<Option<CardIndex>, UsageAmounts> {
+        let mut amounts: BTreeMap<_, _> = self.history.amounts.iter().copied().collect();
+        for (index, card) in cards.iter().enumerate() {
+            if let Some(account) = card.accounts.get(workload) {
+                let used = &mut amounts.entry(Some(index)).or_default().used;
+                *used = Some(used.unwrap_or(Used::default()).plus(account.used(now)));
+            }
+        }
+        for (&(card, _), durations) in &self.calls {
+            let amounts = amounts.entry(card).or_default();
+            amounts.calls += durations.count();
+            amounts.call_time += durations.total;
+        }
+        amounts
+    }
+
+    fn record(
+        &self,
+        workload: &WorkloadRef,
+        cards: &[Card],
+        now: Moment,
+        sequence: &mut u64,
+        records: &mut Vec<Usage>,
+    ) {
+        for (card, amounts) in self.amounts(workload, cards, now) {
+            *sequence += 1;
+            records.push(Usage {
+                workload: workload.clone(),
+                gpu: card.map(|index| cards[index].gpu.uuid.clone()),
+                sequence: *sequence,
+                since: self.history.since,
+                at: now,
+                ended: self.ended.is_some(),
+                amounts,
+            });
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The NVML source: how much each GPU and each process did.
+//!
+//! NVML's calls can hang in the kernel and its library can crash, so a child process makes them.
+//! A child that dies or misses a deadline is replaced, and the card it was at is left alone for
+//! a while, so that the other cards keep reporting.
+
+pub mod child;
+mod connection;
+mod library;
+mod protocol;
+mod raw;
+mod sampler;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+pub use connection::SUBCOMMAND;
+pub use protocol::Problem;
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+use self::{
+    connection::{Abandoned, Broken, Connection},
+    protocol::{RawReading, Read, Request, Started},
+    sampler::Sampler,
+};
+use crate::{
+    backoff::Backoff,
+    clock,
+    driver::DriverRoot,
+    observation::{ContextKind, Fact, Gpu, Known, Moment, Observation, Uuid},
+};
+
+/// Without persistence mode, the first call to a GPU starts it, which can take many seconds.
+const START_DEADLINE: Duration = Duration::from_secs(60);
+const READ_DEADLINE: Duration = Duration::from_secs(3);
+const LIST_PERIOD: Duration = Duration::from_secs(5);
+const START_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(16));
+const CARD_BACKOFF: Backoff = Backoff::new(Duration::from_secs(8), Duration::from_secs(256));
+const MAX_CARDS: u32 = 256;
+
+/// The main loop's request to read every card once.
+pub struct Poll {
+    /// The contexts that changed since the last poll, or `None` where nothing watches for that.
+    pub changed: Option<Vec<ContextKind>>,
+}
+
+pub enum Message {
+    Observed(Observation),
+    Polled(Status),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    pub problem: Option<Problem>,
+    pub driver_version: Option<String>,
+    pub restarts: u64,
+    pub rejected_samples: u64,
+}
+
+/// Starts the source as a task, which ends, with its child, when the runtime does.
+pub fn start(root: DriverRoot) -> (mpsc::Sender<Poll>, mpsc::Receiver<Message>) {
+    let (poll, mut polls) = mpsc::channel(1);
+    let (messages, received) = mpsc::channel(64);
+    let mut source = Source {
+        root,
+        messages,
+        connection: None,
+        abandoned: Abandoned::default(),
+        start_backoff: START_BACKOFF,
+        slots: Vec::new(),
+        cards: BTreeMap::new(),
+        status: Status::default(),
+    };
+    tokio::spawn(async move {
+        while let Some(poll) = polls.recv().await {
+            source.poll(&poll).await;
+            source.send(Message::Polled(source.status.clone())).await;
+        }
+    });
+    (poll, received)
+}
+
+struct Source {
+    root: DriverRoot,
+    messages: mpsc::Sender<Message>,
+    connection: Option<Connection>,
+    abandoned: Abandoned,
+    start_backoff: Backoff,
+    /// By NVML index.
+    slots: Vec<Slot>,
+    cards: BTreeMap<Uuid, Card>,
+    status: Status,
+}
+
+#[derive(Clone)]
+struct Slot {
+    /// What the present child found at this index.
+    gpu: Option<Gpu>,
+    backoff: Backoff,
+}
+
+/// What is remembered of a GPU from one child to the next.
+#[derive(Default)]
+struct Card {
+    sampler: Sampler,
+    /// When its process list was last read, and its used memory then.
+    listed: Option<(Moment, Known<u64>)>,
+}
+
+impl Source {
+    async fn poll(&mut self, poll: &Poll) {
+        let mut index = 0;
+        while let Some(mut connection) = self.connect().await {
+            let mut broken = None;
+            while broken.is_none() && index < self.slots.len() {
+                broken = self.poll_card(&mut connection, index, poll).await.err();
+                index += 1;
+            }
+            let Some(broken) = broken else {
+                self.connection = Some(connection);
+                return;
+            };
+            self.card_failed(index - 1, &format!("NVML {broken}"));
+            self.abandoned.kill(connection);
+            self.status.restarts += 1;
+        }
+    }
+
+    async fn connect(&mut self) -> Option<Connection> {
+        let has_room = self.abandoned.have_room();
+        if self.connection.is_some() || !self.start_backoff.is_due(clock::now()) {
+            return self.connection.take();
+        }
+        if self.root.libraries().is_empty() && self.root.version().is_none() {
+            // Looking again costs nothing, so there is no backoff.
+            self.status.problem = Some(Problem::NoLibrary);
+            return None;
+        }
+        let started = if has_room {
+            self.start_child().await
+        } else {
+            Err(Problem::Unresponsive)
+        };
+        self.status.problem = started.as_ref().err().cloned();
+        match started {
+            Ok(_) => self.start_backoff.succeeded(),
+            Err(_) => self.start_backoff.failed(clock::now()),
+        };
+        started.ok()
+    }
+
+    async fn start_child(&mut self) -> Result<Connection, Problem> {
+        let spawned = Connection::spawn(&self.root);
+        let mut connection = spawned
+            .map_err(|error| Problem::Other(format!("its process cannot start: {error}")))?;
+        let problem = match connection.ask(&Request::Start, START_DEADLINE).await {
+            Ok(Started::Ready { cards }) => {
+                self.slots.resize(
+                    cards.min(MAX_CARDS) as usize,
+                    Slot {
+                        gpu: None,
+                        backoff: CARD_BACKOFF,
+                    },
+                );
+                self.slots.iter_mut().for_each(|slot| slot.gpu = None);
+                return Ok(connection);
+            }
+            Ok(Started::Failed { problem, gpus }) => {
+                for gpu in gpus
+                    .into_iter()
+                    .filter(|gpu| !self.cards.contains_key(&gpu.uuid))
+                {
+                    self.observed(Fact::Gpu(gpu)).await;
+                }
+                problem
+            }
+            Err(Broken::Hung(_)) => Problem::Unresponsive,
+            Err(Broken::Died) => Problem::Other("it crashed as it started".to_owned()),
+        };
+        self.abandoned.kill(connection);
+        Err(problem)
+    }
+
+    async fn poll_card(
+        &mut self,
+        connection: &mut Connection,
+        index: usize,
+        poll: &Poll,
+    ) -> Result<(), Broken> {
+        if !self.slots[index].backoff.is_due(clock::now()) {
+            return Ok(());
+        }
+        if self.slots[index].gpu.is_none() {
+            let request = Request::Describe {
+                index: index as u32,
+            };
+            match connection
+                .ask::<Result<Gpu, String>>(&request, START_DEADLINE)
+                .await?
+            {
+                Ok(gpu) => {
+                    self.status.driver_version.clone_from(&gpu.driver_version);
+                    self.slots[index].gpu = Some(gpu.clone());
+                    self.observed(Fact::Gpu(gpu)).await;
+                }
+                Err(error) => self.card_failed(index, &error),
+            }
+        }
+        let Some(gpu) = &self.slots[index].gpu else {
+            return Ok(());
+        };
+        if self.cards.len() >= MAX_CARDS as usize && !self.cards.contains_key(&gpu.uuid) {
+            return Ok(());
+        }
+        let (uuid, card) = (
+            gpu.uuid.clone(),
+            self.cards.entry(gpu.uuid.clone()).or_default(),
+        );
+
+        let may_be_on_it =
+            |context| gpu.is_named_by(context) || *context == ContextKind::Channel(None);
+        let changed = poll
+            .changed
+            .as_ref()
+            .is_none_or(|changed| changed.iter().any(may_be_on_it));
+        let recent_list = card
+            .listed
+            .filter(|&(at, _)| !changed && clock::now() - at < LIST_PERIOD);
+        let request = Request::Read(Read {
+            index: index as u32,
+            cursor_micros: card.sampler.cursor(),
+            skip_list_at_bytes: recent_list.map(|(_, used)| used),
+        });
+        let raw: RawReading = connection.ask(&request, READ_DEADLINE).await?;
+        if raw.holders.is_some() {
+            card.listed = Some((
+                clock::now(),
+                raw.gauges.memory.map(|memory| memory.used_bytes),
+            ));
+        }
+        let reading = Box::new(card.sampler.read(
+            raw,
+            clock::since_epoch(SystemTime::now()).as_micros() as u64,
+        ));
+        self.status.rejected_samples += std::mem::take(&mut card.sampler.rejected);
+        if self.slots[index].backoff.succeeded() {
+            info!("{uuid} answers again");
+        }
+        self.observed(Fact::Reading { uuid, reading }).await;
+        Ok(())
+    }
+
+    fn card_failed(&mut self, index: usize, why: &str) {
+        let slot = &mut self.slots[index];
+        if slot.backoff.failed(clock::now()) {
+            let name = slot
+                .gpu
+                .as_ref()
+                .map_or_else(|| format!("GPU {index}"), |gpu| gpu.uuid.to_string());
+            warn!(
+                "{name} cannot be read ({why}), so its figures are unknown until a later try \
+                 works. Check it with `nvidia-smi -i {index}`, and look for Xid errors in `dmesg`"
+            );
+        }
+    }
+
+    async fn observed(&self, fact: Fact) {
+        self.send(Message::Observed(Observation {
+            at: clock::now(),
+            fact,
+        }))
+        .await;
+    }
+
+    async fn send(&self, message: Message) {
+        // It fails only when the agent is stopping.
+        let _ = self.messages.send(message).await;
+    }
+}

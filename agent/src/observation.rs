@@ -1,0 +1,241 @@
+//! What the sources tell the ledger.
+
+use std::{
+    ops::{Add, AddAssign, Sub},
+    sync::Arc,
+    time::Duration,
+};
+
+use gpuledger_ebpf::DURATION_BUCKETS;
+use serde::{Deserialize, Serialize};
+
+use crate::identity::Identity;
+
+/// Nanoseconds of the monotonic clock, which the probes use too. Its arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(pub u64);
+
+/// A duration in nanoseconds; the 584 years that fit are enough.
+pub fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+    fn add(self, later: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(later)))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+    fn sub(self, earlier: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(earlier)))
+    }
+}
+
+impl Sub for Moment {
+    type Output = Duration;
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Observation {
+    pub at: Moment,
+    pub fact: Fact,
+}
+
+#[derive(Clone, Debug)]
+pub enum Fact {
+    Gpu(Gpu),
+    Reading {
+        uuid: Uuid,
+        reading: Box<Reading>,
+    },
+    /// A process uses the driver. It comes before any other fact about that process.
+    Process {
+        id: ProcessId,
+        name: String,
+        identity: Arc<Identity>,
+    },
+    /// The process runs another program, which ends its contexts.
+    Exec {
+        id: ProcessId,
+        name: String,
+    },
+    Exit {
+        id: ProcessId,
+        status: Option<ExitStatus>,
+    },
+    Context {
+        id: ProcessId,
+        on: ContextKind,
+        open: bool,
+    },
+    /// Calls since the last such fact. `minor` is the N of `/dev/nvidiaN`.
+    Calls {
+        id: ProcessId,
+        minor: Option<u32>,
+        kind: CallKind,
+        durations: Durations,
+    },
+}
+
+/// A pid alone is reused; with the start time it is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// As in `/proc/PID/stat`.
+    pub start_ticks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitStatus {
+    Code(u8),
+    Signal(u8),
+}
+
+/// The two signs of a context, each with its own way to name the GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ContextKind {
+    /// By the driver's GPU id, if the probes saw it.
+    Channel(Option<u32>),
+    AddressSpace(Uuid),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallKind {
+    pub operation: &'static str,
+    pub error: Option<&'static str>,
+}
+
+/// The name of an operation or an error that has none.
+pub const OTHER: &str = "_OTHER";
+
+/// A histogram over [`gpuledger_ebpf::DURATION_BOUNDS_NANOS`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Durations {
+    pub buckets: [u64; DURATION_BUCKETS],
+    pub total: Duration,
+}
+
+impl Durations {
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+}
+
+impl AddAssign for Durations {
+    fn add_assign(&mut self, other: Self) {
+        for (bucket, more) in self.buckets.iter_mut().zip(other.buckets) {
+            *bucket += more;
+        }
+        self.total += other.total;
+    }
+}
+
+/// A GPU's UUID as NVML prints it.
+pub type Uuid = Arc<str>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: Uuid,
+    pub index: Option<u32>,
+    pub minor: Option<u32>,
+    pub pci: Option<PciAddress>,
+    pub model: Option<String>,
+    pub driver_version: Option<String>,
+}
+
+impl Gpu {
+    pub fn is_named_by(&self, context: &ContextKind) -> bool {
+        match context {
+            ContextKind::AddressSpace(uuid) => self.uuid.eq_ignore_ascii_case(uuid),
+            ContextKind::Channel(id) => id.is_some() && self.pci.map(PciAddress::gpu_id) == *id,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+}
+
+impl PciAddress {
+    /// The id that the driver gives the GPU at this address (`gpuGenerate32BitId`).
+    fn gpu_id(self) -> u32 {
+        (self.domain & 0xffff) << 16 | u32::from(self.bus) << 8 | u32::from(self.device)
+    }
+}
+
+/// Why the driver gave no value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Absence {
+    NotSupported,
+    NoPermission,
+    GpuLost,
+    /// NVML failed, or gave a value that cannot be true.
+    Failed,
+    /// NVML is missing, or has not answered for this GPU lately.
+    NoAnswer,
+}
+
+pub type Known<T> = Result<T, Absence>;
+
+/// One poll of one GPU.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    pub busy: Known<Busy>,
+    /// Each pid's relative part of `busy`.
+    pub weights: Known<Vec<(u32, u32)>>,
+    /// NVML's process list, when it was read.
+    pub holders: Option<Known<Vec<Holder>>>,
+    pub gauges: Gauges,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Busy {
+    /// Time spent executing since the last reading.
+    pub time: Duration,
+    /// The time that this was measured over.
+    pub window: Duration,
+    /// It rests on something weaker than the driver's samples of this window.
+    pub estimated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub pid: u32,
+    pub memory_bytes: Option<u64>,
+}
+
+/// The values that a GPU shows at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gauges {
+    /// Since the driver was loaded.
+    pub energy_millijoules: Known<u64>,
+    pub power_milliwatts: Known<u32>,
+    pub temperature_celsius: Known<u32>,
+    pub memory: Known<Memory>,
+}
+
+impl Gauges {
+    pub fn absent(why: Absence) -> Self {
+        Self {
+            energy_millijoules: Err(why),
+            power_milliwatts: Err(why),
+            temperature_celsius: Err(why),
+            memory: Err(why),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+}

@@ -1,0 +1,127 @@
+//! Processes as `/proc` shows them: those that the probes did not see begin, or did not see end.
+
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, sync::Arc};
+
+use procfs::{ProcError, process::Process};
+
+use crate::{
+    driver::{DriverFiles, file_id},
+    identity::{self, Identity, printable},
+    observation::{Fact, ProcessId},
+};
+
+const MAX_LIVING: usize = 16_384;
+
+/// The processes that the ledger has been told of, and has not been told the end of.
+#[derive(Default)]
+pub struct Living(HashMap<u32, ProcessId>);
+
+impl Living {
+    /// Keeps up with a fact on its way to the ledger. Returns a process that a new one proves
+    /// to be gone, by having its pid.
+    pub fn follow(&mut self, fact: &Fact) -> Option<ProcessId> {
+        match fact {
+            Fact::Process { id, .. } if self.0.len() < MAX_LIVING => {
+                self.0.insert(id.pid, *id).filter(|earlier| earlier != id)
+            }
+            Fact::Exit { id, .. } if self.0.get(&id.pid) == Some(id) => {
+                self.0.remove(&id.pid);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    pub fn has(&self, pid: u32) -> bool {
+        self.0.contains_key(&pid)
+    }
+
+    pub fn gone(&self) -> Vec<ProcessId> {
+        self.0.values().copied().filter(|&id| is_gone(id)).collect()
+    }
+}
+
+/// A zombie counts as gone, unless only its first thread has ended.
+fn has_ended(stat: &procfs::process::Stat) -> bool {
+    matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
+}
+
+fn open(pid: u32) -> Result<Process, ProcError> {
+    Process::new(i32::try_from(pid).map_err(|_| ProcError::NotFound(None))?)
+}
+
+fn is_gone(id: ProcessId) -> bool {
+    match open(id.pid).and_then(|process| process.stat()) {
+        Ok(stat) => stat.starttime != id.start_ticks || has_ended(&stat),
+        Err(error) => matches!(error, ProcError::NotFound(_)),
+    }
+}
+
+pub struct Found {
+    pub id: ProcessId,
+    pub name: String,
+    pub identity: Arc<Identity>,
+}
+
+impl From<Found> for Fact {
+    fn from(Found { id, name, identity }: Found) -> Self {
+        Self::Process { id, name, identity }
+    }
+}
+
+/// A running process, unless it is the agent or its child.
+pub fn look_up(pid: u32) -> Option<Found> {
+    // Both files are read through one directory handle, so they are of one process.
+    let process = open(pid).ok()?;
+    let stat = process.stat().ok().filter(|stat| !has_ended(stat))?;
+    if [stat.pid, stat.ppid].contains(&std::process::id().cast_signed()) {
+        return None;
+    }
+    let mut cgroups = Vec::new();
+    std::io::Read::read_to_end(&mut process.open_relative("cgroup").ok()?, &mut cgroups).ok()?;
+    let memberships = identity::parse_memberships(&String::from_utf8_lossy(&cgroups)).ok()?;
+    Some(Found {
+        id: ProcessId {
+            pid,
+            start_ticks: stat.starttime,
+        },
+        name: printable(&stat.comm),
+        identity: Arc::new(identity::identify(&memberships)),
+    })
+}
+
+/// The processes that have one of the driver's files open.
+pub fn scan(files: &DriverFiles) -> Vec<Found> {
+    let has_open = |pid: &u32| {
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        descriptors
+            .map(|descriptor| descriptor.path())
+            // The name comes first because a stat can hang, on a file of a dead network mount.
+            .filter(|path| {
+                let target = fs::read_link(path).unwrap_or_default();
+                target
+                    .file_name()
+                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
+                    && target
+                        .parent()
+                        .is_some_and(|directory| directory.ends_with("dev"))
+            })
+            .any(|path| {
+                fs::metadata(path).is_ok_and(|metadata| files.contains_key(&file_id(&metadata)))
+            })
+    };
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(has_open).filter_map(look_up).collect()
+}
+
+/// Whether the agent sees pids as the kernel and the driver give them.
+pub fn in_host_pid_namespace() -> bool {
+    /// `PROC_PID_INIT_INO`, the same on every kernel.
+    const HOST_NAMESPACE_INODE: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid")
+        .map_or(true, |namespace| namespace.ino() == HOST_NAMESPACE_INODE)
+}

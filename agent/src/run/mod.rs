@@ -1,0 +1,146 @@
+//! `gpuledger run`: the one loop that drives the sources, the ledger and the export.
+
+mod notices;
+mod sources;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, sleep_until, timeout},
+};
+use tracing::info;
+
+use self::sources::Sources;
+use crate::{
+    cli, clock,
+    driver::DriverRoot,
+    export::{Exporter, Settings},
+    ledger::Ledger,
+    logging,
+};
+
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
+const LONGEST_POLL_PERIOD: Duration = Duration::from_secs(1);
+/// How far the books stay behind the clock, so that the sources' facts can be put in order.
+const SETTLE_DELAY: Duration = Duration::from_millis(100);
+/// Leaves time for a poll to finish and be settled before the export that follows it.
+const SETTLE_AFTER_POLL: Duration = Duration::from_millis(300);
+/// After a record from the probes, more are let gather before they are read.
+const GATHER: Duration = Duration::from_millis(50);
+/// The longest that `ready` and the first settling wait for NVML to name the GPUs.
+const FIRST_POLL_WAIT: Duration = Duration::from_secs(5);
+/// With the next, this keeps a stop within 5 s.
+const LAST_POLL_WAIT: Duration = Duration::from_secs(1);
+const FLUSH_WAIT: Duration = Duration::from_secs(3);
+
+pub fn run(options: cli::Run) -> Result<()> {
+    logging::start();
+    let settings = Settings::from_environment(options.output.clone())?;
+    let interval = options
+        .interval
+        .or(settings.interval)
+        .unwrap_or(DEFAULT_INTERVAL);
+    let mut exporter = Exporter::start(settings, &options.host_root)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    // Ending the runtime kills the NVML child, so the driver is let go before the flush.
+    runtime
+        .context("cannot start the runtime")?
+        .block_on(watch(&options, interval, &mut exporter))?;
+    exporter.flush(FLUSH_WAIT);
+    Ok(())
+}
+
+async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) -> Result<()> {
+    let stop = stop_request(options.duration)?;
+    tokio::pin!(stop);
+    let mut ledger = Ledger::new(clock::now());
+    let mut sources = Sources::start(DriverRoot(options.driver_root.clone()), &mut ledger);
+
+    let mut stopping = tokio::select! {
+        _ = timeout(FIRST_POLL_WAIT, sources.poll_and_wait(&mut ledger)) => false,
+        () = &mut stop => true,
+    };
+    release_free_memory();
+    info!("ready: {}; {}", sources.summary(), exporter.summary());
+
+    // A whole number of polls fits in the interval, so each export comes just after one.
+    let polls_per_export = interval.div_duration_f64(LONGEST_POLL_PERIOD).ceil() as u32;
+    let period = interval / polls_per_export;
+    let mut polls = every(period, period);
+    let mut settlings = every(period, period + SETTLE_AFTER_POLL);
+    let mut until_export = polls_per_export;
+    let mut read_probes_at = None;
+    while !stopping {
+        tokio::select! {
+            () = &mut stop => stopping = true,
+            _ = polls.tick() => sources.poll(&mut ledger),
+            news = sources.next(&mut ledger, read_probes_at.is_none()) => {
+                if news == sources::News::Probes {
+                    read_probes_at = Some(Instant::now() + GATHER);
+                }
+            }
+            () = until(read_probes_at) => {
+                read_probes_at = None;
+                sources.catch_up(&mut ledger);
+            }
+            _ = settlings.tick() => {
+                let until = clock::now() - SETTLE_DELAY;
+                sources.catch_up(&mut ledger);
+                exporter.send_records(ledger.settle(until));
+                until_export -= 1;
+                if until_export == 0 || ledger.is_crowded() {
+                    until_export = polls_per_export;
+                    exporter.send_snapshot(ledger.snapshot(), sources.health());
+                }
+            }
+        }
+    }
+
+    let _ = timeout(LAST_POLL_WAIT, sources.poll_and_wait(&mut ledger)).await;
+    sources.finish(&mut ledger);
+    exporter.send_records(ledger.close(clock::now()));
+    exporter.send_snapshot(ledger.snapshot(), sources.health());
+    Ok(())
+}
+
+fn stop_request(duration: Option<Duration>) -> Result<impl Future<Output = ()>> {
+    let listen = |kind| signal(kind).context("cannot listen for signals");
+    let (mut terminate, mut interrupt) = (
+        listen(SignalKind::terminate())?,
+        listen(SignalKind::interrupt())?,
+    );
+    let time_up = sleep(duration.unwrap_or(Duration::MAX));
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = time_up, if duration.is_some() => {}
+        }
+    })
+}
+
+fn every(period: Duration, first_after: Duration) -> Interval {
+    let mut ticks = interval_at(Instant::now() + first_after, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    ticks
+}
+
+async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Loading the probes parses the kernel's BTF, and glibc would keep those megabytes.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

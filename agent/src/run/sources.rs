@@ -1,0 +1,304 @@
+//! Joins the sources, which don't know each other, and feeds the ledger from them.
+
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use super::notices::{self, DriverState};
+use crate::{
+    clock,
+    driver::{DriverFiles, DriverRoot, Version},
+    health::Health,
+    ledger::Ledger,
+    nvml::{self, Message, Poll},
+    observation::{ContextKind, Fact, Moment, Observation, ProcessId, Reading},
+    probes::{LoadError, Probes},
+    processes::{self, Found, Living},
+};
+
+/// How often `/proc` is asked for exits that the probes missed.
+const EXIT_CHECK_PERIOD: Duration = Duration::from_secs(5);
+const MAX_CHANGED_CONTEXTS: usize = 64;
+
+#[derive(PartialEq, Eq)]
+pub enum News {
+    /// The probes have records, for [`Sources::catch_up`] to read.
+    Probes,
+    Reading,
+    PollEnded,
+}
+
+pub struct Sources {
+    root: DriverRoot,
+    files: DriverFiles,
+    probes: Result<Probes, LoadError>,
+    living: Living,
+    exits_checked: Moment,
+    polls: mpsc::Sender<Poll>,
+    messages: mpsc::Receiver<Message>,
+    is_polling: bool,
+    /// `None` until the first poll has ended.
+    nvml: Option<nvml::Status>,
+    /// Since the last poll. `None` when there were too many to list.
+    changed_contexts: Option<Vec<ContextKind>>,
+    announced: DriverState,
+}
+
+impl Sources {
+    pub fn start(root: DriverRoot, ledger: &mut Ledger) -> Self {
+        let files = root.files();
+        let probes = Probes::attach(&files, root.version().as_deref().and_then(Version::parse));
+        if let Err(error) = &probes {
+            warn!(
+                "the probes are off, so the agent runs on NVML alone, without driver calls, exit \
+                 statuses or short jobs: {error}"
+            );
+        }
+        let (polls, messages) = nvml::start(root.clone());
+        let mut sources = Self {
+            root,
+            files,
+            probes,
+            living: Living::default(),
+            exits_checked: clock::now(),
+            polls,
+            messages,
+            is_polling: false,
+            nvml: None,
+            changed_contexts: None,
+            announced: DriverState::WORKING,
+        };
+        // The probes are attached by now, so a process is either seen by them or found here.
+        sources.scan(ledger);
+        sources
+    }
+
+    /// Starts a round of NVML reads, unless one is under way, and looks for what has changed.
+    pub fn poll(&mut self, ledger: &mut Ledger) {
+        self.follow_driver(ledger);
+        if self.probes.is_err() || clock::now() - self.exits_checked >= EXIT_CHECK_PERIOD {
+            self.find_exits(ledger);
+        }
+        if !self.is_polling {
+            let changed = self
+                .changed_contexts
+                .replace(Vec::new())
+                .filter(|_| self.probes.is_ok());
+            self.is_polling = self.polls.try_send(Poll { changed }).is_ok();
+        }
+    }
+
+    /// Waits for a whole round that begins now or later.
+    pub async fn poll_and_wait(&mut self, ledger: &mut Ledger) {
+        self.finish_poll(ledger).await;
+        self.poll(ledger);
+        self.finish_poll(ledger).await;
+    }
+
+    async fn finish_poll(&mut self, ledger: &mut Ledger) {
+        while self.is_polling {
+            if self.next(ledger, true).await == News::Probes {
+                self.read_probes(ledger);
+            }
+        }
+    }
+
+    /// Waits for the next thing to happen. Safe to cancel.
+    pub async fn next(&mut self, ledger: &mut Ledger, wake_for_probes: bool) -> News {
+        let probes = async {
+            match &self.probes {
+                Ok(probes) if wake_for_probes => probes.news().await,
+                _ => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            Some(message) = self.messages.recv() => self.receive(message, ledger),
+            () = probes => News::Probes,
+        }
+    }
+
+    /// Gives the ledger all that the sources have up to now.
+    pub fn catch_up(&mut self, ledger: &mut Ledger) {
+        self.read_probes(ledger);
+        while let Ok(message) = self.messages.try_recv() {
+            self.receive(message, ledger);
+        }
+    }
+
+    pub fn finish(&mut self, ledger: &mut Ledger) {
+        self.find_exits(ledger);
+        self.catch_up(ledger);
+    }
+
+    pub fn summary(&self) -> String {
+        let probes = if self.probes.is_ok() {
+            "probes attached"
+        } else {
+            "probes off"
+        };
+        let nvml = match &self.nvml {
+            None => "NVML still starting".to_owned(),
+            Some(nvml::Status {
+                problem: Some(_), ..
+            }) => "NVML unavailable".to_owned(),
+            Some(status) => format!(
+                "NVML on driver {}",
+                status.driver_version.as_deref().unwrap_or("unknown")
+            ),
+        };
+        format!("{probes}; {nvml}")
+    }
+
+    pub fn health(&self) -> Health {
+        let probes = match &self.probes {
+            Ok(_) => self.files.is_empty().then_some("no_device_files"),
+            Err(error) => Some(error.reason()),
+        };
+        let nvml = self.nvml.as_ref().map_or(Some("starting"), |status| {
+            status.problem.as_ref().map(notices::reason)
+        });
+        let status = self.nvml.clone().unwrap_or_default();
+        let probe_losses = self.probes.iter().flat_map(Probes::losses);
+        Health {
+            sources: vec![("probes", probes), ("nvml", nvml)],
+            dropped: probe_losses
+                .chain([("nvml_sample", status.rejected_samples)])
+                .collect(),
+            nvml_restarts: status.restarts,
+        }
+    }
+
+    fn receive(&mut self, message: Message, ledger: &mut Ledger) -> News {
+        match message {
+            Message::Observed(observation) => {
+                if let Fact::Reading { reading, .. } = &observation.fact {
+                    self.introduce(reading, observation.at, ledger);
+                }
+                ledger.observe(observation);
+                News::Reading
+            }
+            Message::Polled(status) => {
+                // NVML makes the device files if they are missing, so look again before saying so.
+                let has_files = !self.files.is_empty() || !self.root.files().is_empty();
+                let state = DriverState {
+                    has_files,
+                    nvml: status.problem.clone(),
+                };
+                if state != self.announced {
+                    state.announce(&self.root);
+                    self.announced = state;
+                }
+                self.nvml = Some(status);
+                self.is_polling = false;
+                News::PollEnded
+            }
+        }
+    }
+
+    /// Looks up the pids that only NVML knows of.
+    fn introduce(&mut self, reading: &Reading, at: Moment, ledger: &mut Ledger) {
+        let listed = reading
+            .holders
+            .iter()
+            .flatten()
+            .flatten()
+            .map(|holder| holder.pid);
+        let working = reading.weights.iter().flatten().map(|&(pid, _)| pid);
+        let unknown = listed.chain(working).filter(|&pid| !self.living.has(pid));
+        let found: Vec<Found> = unknown.filter_map(processes::look_up).collect();
+        if !found.is_empty() {
+            // They may be in the ring buffer, with an earlier time than this.
+            self.read_probes(ledger);
+        }
+        for found in found {
+            self.found(found, at, ledger);
+        }
+    }
+
+    fn follow_driver(&mut self, ledger: &mut Ledger) {
+        let files = self.root.files();
+        let has_new_files = files.keys().any(|id| !self.files.contains_key(id));
+        self.files = files;
+        if let Ok(probes) = &mut self.probes {
+            let version = self
+                .root
+                .version()
+                .or_else(|| self.nvml.as_ref()?.driver_version.clone());
+            probes.follow_driver(&self.files, version.as_deref().and_then(Version::parse));
+        }
+        if has_new_files {
+            self.scan(ledger);
+        }
+    }
+
+    fn scan(&mut self, ledger: &mut Ledger) {
+        let at = clock::now();
+        if !self.files.is_empty() {
+            for found in processes::scan(&self.files) {
+                self.found(found, at, ledger);
+            }
+        }
+    }
+
+    fn found(&mut self, found: Found, at: Moment, ledger: &mut Ledger) {
+        if let Ok(probes) = &mut self.probes {
+            probes.watch(found.id);
+        }
+        self.pass_on(
+            Observation {
+                at,
+                fact: found.into(),
+            },
+            ledger,
+        );
+    }
+
+    fn find_exits(&mut self, ledger: &mut Ledger) {
+        self.exits_checked = clock::now();
+        let gone = self.living.gone();
+        if !gone.is_empty() {
+            // The probes report an exit before `/proc` shows it, and know its time and status.
+            self.read_probes(ledger);
+        }
+        for id in gone {
+            if self.living.has(id.pid) {
+                self.missed_exit(id, clock::now(), ledger);
+            }
+        }
+    }
+
+    fn missed_exit(&mut self, id: ProcessId, at: Moment, ledger: &mut Ledger) {
+        if let Ok(probes) = &mut self.probes {
+            probes.missed_exit(id, at);
+        }
+        self.pass_on(
+            Observation {
+                at,
+                fact: Fact::Exit { id, status: None },
+            },
+            ledger,
+        );
+    }
+
+    fn read_probes(&mut self, ledger: &mut Ledger) {
+        for observation in self.probes.as_mut().map(Probes::read).unwrap_or_default() {
+            if let (Fact::Context { on, .. }, Some(changed)) =
+                (&observation.fact, &mut self.changed_contexts)
+                && !changed.contains(on)
+            {
+                changed.push(on.clone());
+                self.changed_contexts
+                    .take_if(|changed| changed.len() > MAX_CHANGED_CONTEXTS);
+            }
+            self.pass_on(observation, ledger);
+        }
+    }
+
+    fn pass_on(&mut self, observation: Observation, ledger: &mut Ledger) {
+        if let Some(replaced) = self.living.follow(&observation.fact) {
+            self.missed_exit(replaced, observation.at, ledger);
+        }
+        ledger.observe(observation);
+    }
+}
