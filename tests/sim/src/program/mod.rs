@@ -1,0 +1,102 @@
+//! What a workload's process does.
+
+mod bystander;
+mod client;
+mod session;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use nix::sys::resource::{Resource, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use self::session::Session;
+use crate::scenario::{Style, Workload};
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Plan {
+    pub dev: PathBuf,
+    pub driver: String,
+    /// The id and UUID of each GPU, in the scenario's order. The rest it asks the driver.
+    pub gpus: Vec<(u32, [u8; 16])>,
+    pub workload: Workload,
+}
+
+/// Reads a plan from standard input, and carries it out to the end of the process.
+pub fn run() -> Result<()> {
+    let plan: Plan = serde_json::from_str(&read_line()?)?;
+    let workload = &plan.workload;
+    let mut session = match workload.style {
+        Style::Bystander => None,
+        _ => Some(Session::open(&plan)?),
+    };
+    if workload.already_running {
+        signal_parent()?;
+        read_line()?;
+    }
+    let zero = Instant::now();
+    work(workload, session.as_mut(), zero)?;
+    if let Some(session) = &mut session
+        && (workload.release_after.is_some() || workload.teardown && workload.signal.is_none())
+    {
+        session.release()?;
+    }
+    sleep_until(zero + workload.duration);
+    signal_parent()?;
+    if let Some(signal) = workload.signal {
+        setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+        // SAFETY: restoring a default action and raising a signal touch no memory.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+        bail!("signal {signal} did not end the process");
+    }
+    std::process::exit(workload.exit_code.into())
+}
+
+/// Makes the steady and the scripted calls, each at its time, until it is time to let go.
+fn work(workload: &Workload, mut session: Option<&mut Session>, zero: Instant) -> Result<()> {
+    let end = workload.release_after.unwrap_or(workload.duration);
+    let rate = workload.calls_per_second;
+    let steady = (0..).map_while(|n| Duration::from_secs(n).checked_div(rate));
+    let mut steady = steady.take_while(|at| *at < end).peekable();
+    let mut scripted: Vec<_> = workload.calls.iter().collect();
+    scripted.sort_by_key(|call| call.at);
+    if session.is_none() {
+        bystander::call()?;
+    }
+    for call in scripted.into_iter().map(Some).chain([None]) {
+        let until = call.map_or(end, |call| call.at);
+        while let Some(at) = steady.next_if(|at| *at < until) {
+            sleep_until(zero + at);
+            session
+                .as_mut()
+                .map_or_else(bystander::call, |session| session.poll())?;
+        }
+        sleep_until(zero + until);
+        if let (Some(call), Some(session)) = (call, &mut session) {
+            (0..call.count).try_for_each(|_| session.scripted(call))?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn sleep_until(time: Instant) {
+    std::thread::sleep(time.saturating_duration_since(Instant::now()));
+}
+
+fn read_line() -> Result<String> {
+    let mut line = String::new();
+    ensure!(
+        io::stdin().read_line(&mut line)? > 0,
+        "the simulation has gone"
+    );
+    Ok(line)
+}
+
+fn signal_parent() -> io::Result<()> {
+    io::stdout().write_all(b"\n")
+}

@@ -1,0 +1,295 @@
+//! Sets a scenario up, plays it, and takes it down.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use crate::cast::{self, Role};
+use crate::cgroups::Cgroups;
+use crate::devices::{Devices, Server};
+use crate::driver::{Driver, Record, Shared, Tenant};
+use crate::hardware::{self, Card};
+use crate::janitor::{Chores, Janitor};
+use crate::process::Process;
+use crate::program::{Plan, sleep_until};
+use crate::truth::{self, Truth};
+use crate::{Scenario, installation};
+
+/// The built files that a simulation needs.
+#[derive(Clone, Debug)]
+pub struct Parts {
+    /// `gpuledger-sim`
+    pub workload_binary: PathBuf,
+    /// `libgpuledger_sim_nvml.so`
+    pub nvml_library: PathBuf,
+}
+
+/// A driver that is being served. Dropping it removes all that it made.
+pub struct Simulation {
+    // Dropped in this order: processes can only die while their calls are answered.
+    /// The processes that were already running, by role; `None` once played.
+    early: Mutex<Option<BTreeMap<usize, Vec<Process>>>>,
+    _server: Server,
+    _sampler: Sender<()>,
+    _janitor: Janitor,
+    driver: Shared,
+    release: String,
+    cards: Vec<Card>,
+    roles: Vec<Role>,
+    cgroups: Cgroups,
+    binary: PathBuf,
+    driver_root: PathBuf,
+    host_root: PathBuf,
+}
+
+impl Simulation {
+    /// Returns once the workloads that are `already_running` hold their GPUs.
+    pub fn start(scenario: &Scenario, parts: &Parts, devices: Devices) -> Result<Self> {
+        scenario.check()?;
+        let mut rng = Rng::with_seed(scenario.seed);
+        let cards = hardware::cards(scenario, &mut rng);
+
+        let directory = tempfile::Builder::new()
+            .prefix("gpuledger-sim-")
+            .tempdir()?;
+        fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+        let name = directory.path().file_name().unwrap_or_default();
+        let cgroups = Cgroups::find(&name.to_string_lossy())?;
+        let [driver_root, host_root] = ["driver", "host"].map(|name| directory.path().join(name));
+        let dev = driver_root.join("dev");
+        let chores = Chores {
+            cgroups: cgroups.subtrees().map(Path::to_owned).collect(),
+            mount: dev.clone(),
+            directory: directory.path().into(),
+        };
+        let janitor = Janitor::hire(&parts.workload_binary, &chores)?;
+        let _janitors_now = directory.keep();
+
+        fs::create_dir_all(&dev)?;
+        fs::create_dir(&host_root)?;
+        installation::write_proc(&driver_root, &scenario.driver, &cards)?;
+        let board =
+            installation::install_nvml(&driver_root, &parts.nvml_library, scenario, &cards)?;
+        let driver = Driver::load(scenario, &cards, board, &mut rng)?;
+        let mut simulation = Self {
+            early: Mutex::default(),
+            _server: Server::start(devices, &dev, &cards, &driver)?,
+            _sampler: start_sampler(driver.clone()),
+            _janitor: janitor,
+            driver,
+            release: scenario.driver.clone(),
+            cards,
+            roles: cast::roles(scenario, &mut rng),
+            cgroups,
+            binary: parts.workload_binary.clone(),
+            driver_root,
+            host_root,
+        };
+        simulation.early = Mutex::new(Some(simulation.launch_early()?));
+        Ok(simulation)
+    }
+
+    /// Holds `dev/`, `proc/driver/` and `usr/lib/`.
+    pub fn driver_root(&self) -> &Path {
+        &self.driver_root
+    }
+
+    /// An empty directory.
+    pub fn host_root(&self) -> &Path {
+        &self.host_root
+    }
+
+    /// Calls into the NVML library so far, by symbol.
+    pub fn nvml_calls(&self) -> BTreeMap<String, u64> {
+        self.driver.lock().nvml_calls()
+    }
+
+    /// Time zero is now. Returns when all workloads have ended and their last sample is in; the
+    /// driver goes on being served.
+    ///
+    /// # Panics
+    /// Where [`try_play`](Self::try_play) fails.
+    pub fn play(&self) -> Truth {
+        self.try_play()
+            .unwrap_or_else(|error| panic!("playing the scenario: {error:#}"))
+    }
+
+    /// Fails if a workload can't follow its plan, or the scenario has been played before.
+    pub fn try_play(&self) -> Result<Truth> {
+        let early = self.early.lock().ok().and_then(|mut early| early.take());
+        let mut early = early.context("a simulation plays once")?;
+        let mut lanes = BTreeMap::<_, Vec<_>>::new();
+        for (role, Role { lane, .. }) in self.roles.iter().enumerate() {
+            lanes
+                .entry(lane)
+                .or_default()
+                .push((role, early.remove(&role)));
+        }
+
+        self.driver.lock().begin_play();
+        let zero = Instant::now();
+        let mut ended = BTreeMap::new();
+        thread::scope(|scope| {
+            let run = |(role, early)| {
+                let name = &self.roles[role as usize].workload.name;
+                let ended = self.run(role, early, zero).with_context(|| name.clone())?;
+                Ok((role, ended))
+            };
+            let spawn = |lane: Vec<_>| scope.spawn(move || lane.into_iter().map(run).collect());
+            for thread in Vec::from_iter(lanes.into_values().map(spawn)) {
+                let lane: Result<Vec<_>> = thread.join().expect("a lane doesn't panic");
+                ended.extend(lane?);
+            }
+            anyhow::Ok(())
+        })?;
+
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while self.driver.lock().tenants_have_files() {
+            ensure!(
+                Instant::now() < deadline,
+                "a workload's device file was never closed"
+            );
+            thread::sleep(Duration::from_millis(1));
+        }
+        let periods = self.cards.iter().map(|card| card.spec.sample_period);
+        thread::sleep(periods.max().unwrap_or_default());
+        let record = self.driver.lock().end_play();
+        Ok(self.truth(record, ended))
+    }
+
+    fn launch_early(&self) -> Result<BTreeMap<usize, Vec<Process>>> {
+        let mut early = BTreeMap::new();
+        for (role, Role { workload, .. }) in self.roles.iter().enumerate() {
+            if workload.already_running {
+                let mut processes = self.launch(role)?;
+                let held = processes.iter_mut().try_for_each(Process::await_signal);
+                held.with_context(|| workload.name.clone())?;
+                early.insert(role, processes);
+            }
+        }
+        Ok(early)
+    }
+
+    fn launch(&self, role: usize) -> Result<Vec<Process>> {
+        let Role {
+            workload, places, ..
+        } = &self.roles[role];
+        let cgroups = self.cgroups.create(places)?;
+        let plan = Plan {
+            dev: self.driver_root.join("dev"),
+            driver: self.release.clone(),
+            gpus: self
+                .cards
+                .iter()
+                .map(|card| (card.gpu_id(), card.uuid))
+                .collect(),
+            workload: workload.clone(),
+        };
+        let tenant = Tenant {
+            role,
+            demand: workload.busy / workload.processes as f64,
+        };
+        let launch = |_| {
+            let mut process = Process::spawn(&self.binary, &cgroups)?;
+            self.driver.lock().admit(process.pid(), tenant);
+            process.send_plan(&plan)?;
+            Ok(process)
+        };
+        (0..workload.processes).map(launch).collect()
+    }
+
+    /// One workload, from its start to the removal of its cgroup.
+    fn run(
+        &self,
+        role: usize,
+        early: Option<Vec<Process>>,
+        zero: Instant,
+    ) -> Result<Vec<truth::Process>> {
+        sleep_until(zero + self.roles[role].workload.start);
+        let processes = match early {
+            Some(mut early) => early
+                .iter_mut()
+                .try_for_each(Process::resume)
+                .map(|()| early)?,
+            None => self.launch(role)?,
+        };
+        let mut ended = Vec::new();
+        for mut process in processes {
+            ended.push(process.wait()?);
+            self.driver.lock().forget(process.pid());
+        }
+        self.cgroups.remove(&self.roles[role].places)?;
+        Ok(ended)
+    }
+
+    fn truth(&self, mut record: Record, ended: BTreeMap<usize, Vec<truth::Process>>) -> Truth {
+        let books = || self.cards.iter().zip(&record.books);
+        let gpus = books().map(|(card, books)| {
+            let active_joules = books.busy_seconds * (card.spec.busy_watts - card.spec.idle_watts);
+            truth::Gpu {
+                uuid: card.uuid_text(),
+                model: card.spec.model.clone(),
+                index: card.index,
+                minor: card.minor,
+                instance: card.instance,
+                busy_seconds: books.busy_seconds,
+                sampled_busy_seconds: books.sampled_busy_seconds,
+                idle_watts: card.spec.idle_watts,
+                active_joules,
+                energy_joules: active_joules + card.spec.idle_watts * record.seconds,
+            }
+        });
+        let workloads = ended.into_iter().map(|(role, processes)| {
+            let Role {
+                workload,
+                group,
+                attributes,
+                ..
+            } = &self.roles[role];
+            let used = books().filter_map(|(card, books)| {
+                books
+                    .usage
+                    .get(&role)
+                    .map(|usage| (card.uuid_text(), usage.clone()))
+            });
+            truth::Workload {
+                name: workload.name.clone(),
+                group: group.clone(),
+                style: workload.style,
+                attributes: attributes.clone(),
+                processes,
+                calls: record.calls.remove(&role).unwrap_or_default(),
+                gpus: used.collect(),
+            }
+        });
+        Truth {
+            started_unix_us: record.started_unix_us,
+            seconds: record.seconds,
+            gpus: gpus.collect(),
+            workloads: workloads.collect(),
+            nvml_calls: self.nvml_calls(),
+        }
+    }
+}
+
+/// Takes samples on time until the sender is dropped.
+fn start_sampler(driver: Shared) -> Sender<()> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        loop {
+            let wait = driver.lock().tick();
+            if receiver.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
+                break;
+            }
+        }
+    });
+    sender
+}
