@@ -83,6 +83,7 @@ pub mod uvm {
 
     named! {
         UVM_INITIALIZE = 0x3000_0001,
+        UVM_DEINITIALIZE = 0x3000_0002,
         UVM_REGISTER_GPU_VASPACE = 25,
         UVM_UNREGISTER_GPU_VASPACE = 26,
         UVM_REGISTER_CHANNEL = 27,
@@ -216,7 +217,7 @@ impl AllocFields {
     }
 }
 
-/// `NVOS54_PARAMETERS`, and the commands of ctrl0000gpu.h and ctrl2080tmr.h.
+/// `NVOS54_PARAMETERS`, and the commands of ctrl0000*.h and ctrl2080tmr.h.
 pub mod control {
     pub const CLIENT: usize = 0;
     pub const OBJECT: usize = 4;
@@ -226,6 +227,8 @@ pub mod control {
     pub const STATUS: usize = 28;
     pub const SIZE: usize = 32;
 
+    pub const GET_BUILD_VERSION: u32 = 0x101;
+    pub const GET_FEATURES: u32 = 0x1f0;
     pub const GET_ATTACHED_IDS: u32 = 0x201;
     pub const GET_ID_INFO: u32 = 0x202;
     pub const GET_ID_INFO_V2: u32 = 0x205;
@@ -233,6 +236,7 @@ pub mod control {
     pub const ATTACH_IDS: u32 = 0x215;
     pub const DETACH_IDS: u32 = 0x216;
     pub const GET_PCI_INFO: u32 = 0x21b;
+    pub const SET_INHERITED_SHARE_POLICY: u32 = 0xd04;
     pub const TIMER_GET_TIME: u32 = 0x2080_0403;
 
     /// In both forms of `GET_ID_INFO`, which start with the GPU's id.

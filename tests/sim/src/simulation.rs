@@ -138,8 +138,8 @@ impl Simulation {
         let zero = Instant::now();
         let mut ended = BTreeMap::new();
         thread::scope(|scope| {
-            let run = |(role, early)| {
-                let name = &self.roles[role as usize].workload.name;
+            let run = |(role, early): (usize, _)| {
+                let name = &self.roles[role].workload.name;
                 let ended = self.run(role, early, zero).with_context(|| name.clone())?;
                 Ok((role, ended))
             };

@@ -1,6 +1,6 @@
 //! The commands of `NV_ESC_RM_CONTROL`.
 
-use super::{Driver, Ioctl};
+use super::{Caller, Driver, Ioctl};
 use crate::abi::Fields;
 use crate::abi::control::*;
 use crate::abi::status::*;
@@ -21,9 +21,30 @@ impl Driver {
             .caller
             .read(address, size as usize)
             .or(Err(NV_ERR_INVALID_ADDRESS))?;
-        self.command(call.data.at(COMMAND), &mut params)?;
+        match (call.data.at(COMMAND), size) {
+            (GET_BUILD_VERSION, 40) => self.build_version(call.caller, &mut params)?,
+            (command, _) => self.command(command, &mut params)?,
+        }
         call.caller
             .write(address, &params)
+            .or(Err(NV_ERR_INVALID_ADDRESS))
+    }
+
+    /// libcuda checks the version with this: once for the strings' size, then for the strings.
+    fn build_version(&self, caller: Caller, params: &mut [u8]) -> Result<(), u32> {
+        let text = format!("{}\0", self.release);
+        let buffers: [u64; 3] = params.at(8);
+        if buffers.contains(&0) {
+            params.put(0, text.len() as u32);
+            return Ok(());
+        }
+        if (params.at::<u32>(0) as usize) < text.len() {
+            return Err(NV_ERR_INVALID_PARAM_STRUCT);
+        }
+        let fill = |buffer| caller.write(buffer, text.as_bytes());
+        buffers
+            .into_iter()
+            .try_for_each(fill)
             .or(Err(NV_ERR_INVALID_ADDRESS))
     }
 
@@ -58,7 +79,8 @@ impl Driver {
                 let bus = card(params.at(0))?.bus;
                 params.put(4, [0, u32::from(bus)]);
             }
-            (ATTACH_IDS, 132) | (DETACH_IDS, 128) => {}
+            (GET_FEATURES, _) => params.fill(0),
+            (ATTACH_IDS, 132) | (DETACH_IDS, 128) | (SET_INHERITED_SHARE_POLICY, _) => {}
             (TIMER_GET_TIME, 8) => params.put(0, self.clock.unix_us(self.clock.now()) * 1000),
             (
                 GET_ATTACHED_IDS | GET_PROBED_IDS | GET_ID_INFO | GET_ID_INFO_V2 | GET_PCI_INFO

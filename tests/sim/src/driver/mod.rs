@@ -252,6 +252,9 @@ impl Driver {
 
     /// UVM's numbers carry no size, so the kernel has copied nothing for us.
     fn uvm(&self, call: &Ioctl, forced: Option<u32>) -> Result<u32, Errno> {
+        if call.request == uvm::UVM_DEINITIALIZE {
+            return Ok(NV_OK); // it takes no argument
+        }
         let layout = uvm::layout(call.request, self.version).ok_or(Errno::EINVAL)?;
         let params = call.caller.read(call.address, layout.size)?;
         let unknown_gpu = layout.names_gpu
