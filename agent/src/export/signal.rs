@@ -70,7 +70,11 @@ pub fn write_json<P: Part, W: Write>(
         if index > 0 {
             output.write_all(b",")?;
         }
-        serde_json::to_writer(&mut *output, &part)?;
+        // opentelemetry-proto writes a histogram's absent bounds as null, which the collector
+        // refuses. Quotes in a string are escaped, so this matches nowhere else.
+        for piece in serde_json::to_string(&part)?.split(r#","min":null,"max":null"#) {
+            output.write_all(piece.as_bytes())?;
+        }
         if is_full(output) {
             break;
         }

@@ -27,6 +27,8 @@ pub struct Sampler {
     cursor: Micros,
     /// No work before this is to be counted.
     counted_until: Micros,
+    /// How busy the card was at that time.
+    percent_then: u32,
     /// Where the last reading's window ended.
     window_end: Micros,
     polled: Option<Micros>,
@@ -47,6 +49,7 @@ impl Sampler {
         let last_poll = self.polled.replace(now).filter(|&last| last <= now);
         if last_poll.is_none() {
             (self.cursor, self.counted_until, self.window_end) = (0, now, now);
+            self.percent_then = raw.percent_now.unwrap_or(0).min(100);
         }
         let last_poll = last_poll.unwrap_or(now);
         if now - last_poll > RING_LIFE {
@@ -113,8 +116,13 @@ impl Sampler {
         let mut busy_nanos = 0;
         for (sample, gap) in samples.iter().zip(gaps) {
             let covers = if gap < period * 3 / 2 { gap } else { period };
-            let covers = covers.min(sample.unix_micros.saturating_sub(self.counted_until));
-            busy_nanos += covers * u64::from(sample.percent) * 10;
+            // Of a sample that began too early, the early part went at the pace of that time.
+            let counts = covers.min(sample.unix_micros.saturating_sub(self.counted_until));
+            let early = (covers - counts) * u64::from(self.percent_then);
+            busy_nanos += (covers * u64::from(sample.percent))
+                .saturating_sub(early)
+                .min(counts * 100)
+                * 10;
             self.cursor = sample.unix_micros;
         }
         Busy {
@@ -154,7 +162,7 @@ impl Sampler {
     fn extrapolated(&mut self, percent: u32, from: Micros, now: Micros) -> Busy {
         self.window_end = self.window_end.max(from).max(self.cursor);
         let window = self.end_window(now);
-        (self.cursor, self.counted_until) = (self.cursor.max(now), now);
+        (self.cursor, self.counted_until, self.percent_then) = (self.cursor.max(now), now, percent);
         Busy {
             time: window * percent / 100,
             window,

@@ -176,3 +176,19 @@ fn rows_with_stale_stamps_serve_only_as_an_estimate() {
         (Ok(vec![(7, 30)]), true)
     );
 }
+
+#[test]
+fn of_the_sample_that_spans_the_start_only_the_work_after_it_counts() {
+    for (before, spanning, expected) in [(0, 20, 50), (100, 100, 50), (40, 40, 20), (100, 20, 0)] {
+        let mut sampler = Sampler::default();
+        busy_ms(
+            &mut sampler,
+            raw(&[(750, before), (1000, before)], before),
+            1200,
+        );
+        assert_eq!(
+            busy_ms(&mut sampler, raw(&[(1250, spanning)], spanning), 1300),
+            (expected, false)
+        );
+    }
+}
