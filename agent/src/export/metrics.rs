@@ -1,7 +1,7 @@
 //! Encodes a snapshot as OTLP metrics. The SDK can express neither exemplars nor several
 //! Resources, so the request is built from the protocol's own types.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use gpuledger_ebpf::DURATION_BOUNDS_NANOS;
 use opentelemetry_proto::{
@@ -95,10 +95,17 @@ impl Encoder<'_> {
         exemplar: impl Fn(&Series) -> Option<Exemplar>,
     ) -> ResourceMetrics {
         let times = self.times(since);
-        let before: HashMap<(&str, &Labels), Value> = before
-            .iter()
-            .map(|series| ((series.metric.name, &series.labels), series.value))
-            .collect();
+        // Both lists are in one order, so the match is nearly always the next one.
+        let mut next = 0;
+        let mut earlier_value = |wanted: &Series| {
+            let is_same = |&index: &usize| {
+                before[index].metric.name == wanted.metric.name
+                    && before[index].labels == wanted.labels
+            };
+            let index = (next..before.len()).chain(0..next).find(is_same)?;
+            next = index + 1;
+            Some(before[index].value)
+        };
         let metrics = series
             .chunk_by(|a, b| a.metric.name == b.metric.name)
             .map(|series| {
@@ -110,7 +117,7 @@ impl Encoder<'_> {
                 let is_delta = accumulates && self.context.metrics.delta;
                 let mut points = Points::default();
                 for one in series {
-                    let earlier = before.get(&(metric.name, &one.labels)).copied();
+                    let earlier = earlier_value(one);
                     let (start, value) = match earlier {
                         Some(earlier) if is_delta => (times.previous, one.value.minus(earlier)),
                         None if is_delta => (times.zero, one.value),

@@ -51,7 +51,7 @@ impl<'a> List<'a> {
 
     /// One metric's points must be together, and each keeps its place among them.
     fn by_metric(mut self) -> Vec<Series<'a>> {
-        self.0.sort_by_key(|series| series.metric.name);
+        self.0.sort_by_cached_key(|series| series.metric.name);
         self.0
     }
 }

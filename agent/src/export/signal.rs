@@ -65,16 +65,24 @@ pub fn write_json<P: Part, W: Write>(
     output: &mut W,
     is_full: impl Fn(&W) -> bool,
 ) -> io::Result<()> {
+    /// opentelemetry-proto writes this in every histogram, and the collector refuses it. Quotes
+    /// in a string are escaped, so it matches nowhere else.
+    const NULLS: &[u8] = br#","min":null,"max":null"#;
+
+    let mut json = Vec::new();
     write!(output, "{{\"{}\":[", P::JSON_KEY)?;
     for (index, part) in parts.enumerate() {
         if index > 0 {
             output.write_all(b",")?;
         }
-        // opentelemetry-proto writes a histogram's absent bounds as null, which the collector
-        // refuses. Quotes in a string are escaped, so this matches nowhere else.
-        for piece in serde_json::to_string(&part)?.split(r#","min":null,"max":null"#) {
-            output.write_all(piece.as_bytes())?;
+        json.clear();
+        serde_json::to_writer(&mut json, &part)?;
+        let mut from = 0;
+        for at in memchr::memmem::find_iter(&json, NULLS) {
+            output.write_all(&json[from..at])?;
+            from = at + NULLS.len();
         }
+        output.write_all(&json[from..])?;
         if is_full(output) {
             break;
         }

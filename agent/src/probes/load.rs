@@ -90,7 +90,12 @@ impl fmt::Display for LoadError {
 }
 
 pub fn load() -> Result<Ebpf, LoadError> {
+    // aya parses the kernel's BTF here, unasked. The probes need none of it, and freeing it before
+    // the file is read again keeps the peak down.
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
     let kernel = Plain(kernel::describe()?);
+    let agent_pid = std::process::id();
     // Before Linux 5.11 maps count as locked memory. If this fails, making them will say so.
     let unlimited = nix::sys::resource::RLIM_INFINITY;
     let _ = nix::sys::resource::setrlimit(
@@ -98,10 +103,9 @@ pub fn load() -> Result<Ebpf, LoadError> {
         unlimited,
         unlimited,
     );
-    let mut ebpf = EbpfLoader::new()
-        .btf(None)
+    let mut ebpf = loader
         .override_global("KERNEL", &kernel, true)
-        .override_global("AGENT_PID", &std::process::id(), true)
+        .override_global("AGENT_PID", &agent_pid, true)
         .load(OBJECT)
         .map_err(LoadError::from_aya)?;
     for name in PROGRAMS {

@@ -53,10 +53,7 @@ fn measure(title: &str, destination: impl Fn(Launch) -> Launch) -> bool {
         (0..WINDOWS).map(|_| window(&pids, &simulation)).collect()
     });
     let maps = map_megabytes(&agent);
-    let peak: f64 = pids
-        .iter()
-        .map(|pid| megabytes(&format!("/proc/{pid}/status"), "VmHWM:"))
-        .sum();
+    let peak = megabytes(&format!("/proc/{}/status", agent.pid()), "VmHWM:");
     agent.stop();
     assert_eq!(
         agent.complaints(),
@@ -73,7 +70,7 @@ fn measure(title: &str, destination: impl Fn(Launch) -> Launch) -> bool {
         pss.median + maps,
         pss.show(1)
     );
-    println!("  peak RSS      {peak:.1} MB, while the probes load");
+    println!("  peak RSS      {peak:.1} MB for the agent, while the probes load");
     println!("  NVML calls    {} a second", calls.show(0));
     println!("  ready after   {:.2} s", ready.as_secs_f64());
     cpu.median < CPU_BUDGET_PERCENT && pss.most + maps < MEMORY_BUDGET_MB
@@ -136,7 +133,8 @@ fn map_megabytes(agent: &Agent) -> f64 {
 
 /// What the probes add to the system calls of programs that never touch a GPU.
 fn print_bystander_cost() {
-    const CALLS: u32 = 1_000_000;
+    const CALLS: u32 = 5000;
+    const ROUNDS: usize = 400;
     let null = File::open("/dev/null").expect("/dev/null");
     let time = |call: &dyn Fn()| {
         let round = |_| {
@@ -144,7 +142,7 @@ fn print_bystander_cost() {
             (0..CALLS).for_each(|_| call());
             start.elapsed().as_secs_f64() * 1e9 / f64::from(CALLS)
         };
-        Spread::of((0..5).map(round))
+        Spread::of((0..ROUNDS).map(round))
     };
     let both = || {
         // SAFETY: /dev/null has no such ioctl, so the argument is never used.
@@ -158,7 +156,7 @@ fn print_bystander_cost() {
     let mut agent = Launch::on(&simulation).to_file().start();
     let with = both();
     agent.stop();
-    println!("Other programs, nanoseconds a call, in 5 rounds of a million");
+    println!("Other programs: nanoseconds a call, in {ROUNDS} rounds of {CALLS}");
     for (index, name) in ["getppid", "other ioctl"].iter().enumerate() {
         println!(
             "  {name:<13} {} without the agent, {} with it",
