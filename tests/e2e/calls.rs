@@ -82,6 +82,34 @@ fn a_channel_names_its_gpu_through_the_device_instance() {
     }
 }
 
+#[test]
+fn an_exec_ends_a_hold_but_the_end_of_the_first_thread_does_not() {
+    let workload = |ending| {
+        format!(
+            "[[workload]]\nname = '{ending}'\nending = '{ending}'\nduration = '300ms'\nteardown = false\nexit_code = 7\n"
+        )
+    };
+    let (telemetry, truth) = play(
+        &inline(&["exec", "last_thread"].map(workload).concat()),
+        Devices::Fuse,
+    );
+    for workload in &truth.workloads {
+        let held = workload.gpus.values().next().unwrap().held_seconds;
+        assert_eq!(held > 1.0, workload.name == "last_thread");
+        assert_near(
+            "held time",
+            telemetry.workload(workload).sum(HELD, &[]),
+            held,
+            0.25,
+        );
+    }
+    assert!(
+        telemetry.spans_of(truth.workload("exec"))[0]
+            .attributes
+            .has(&[("process.executable.name", "sh")])
+    );
+}
+
 fn call(file: &File) {
     const NV_ESC_RM_CONTROL: libc::Ioctl = 0xc020_462a;
     // SAFETY: a regular file has no such ioctl, so the argument is never used.

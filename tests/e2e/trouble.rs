@@ -271,6 +271,37 @@ fn a_stop_does_not_wait_for_nvml_that_hangs_as_it_starts() {
 }
 
 #[test]
+fn what_a_frozen_agent_had_no_room_for_is_counted() {
+    let flood = "[[gpu]]\ncount = 4\n[[burst]]\njobs = 2000\n";
+    let simulation = simulate(&inline(flood), Devices::Fuse);
+    let mut agent = Launch::on(&simulation).to_file().interval("1h").start();
+    agent.signal(Signal::SIGSTOP);
+    let truth = simulation.play();
+    agent.signal(Signal::SIGCONT);
+    agent.stop();
+    let telemetry = agent.telemetry();
+    let dropped = |item| {
+        telemetry
+            .host()
+            .sum("gpuledger.agent.dropped", &[("gpuledger.item", item)])
+            .unwrap()
+    };
+    assert!(dropped("probe_event") > 0.0, "the ring buffer never filled");
+    let counted: f64 = telemetry
+        .latest()
+        .values()
+        .filter_map(|metrics| metrics.sum(CALLS, &[]))
+        .sum();
+    let made: u64 = truth
+        .workloads
+        .iter()
+        .map(|workload| workload.total_calls())
+        .sum();
+    assert_eq!(counted + dropped("driver_call"), made as f64);
+    assert_eq!(dropped("observation"), 0.0);
+}
+
+#[test]
 fn an_agent_that_was_frozen_catches_up_and_loses_nothing() {
     let simulation = simulate(
         &inline(&format!("{ONE_JOB}[[burst]]\njobs = 100\nstart = '100ms'")),

@@ -22,6 +22,10 @@ const PARAMETERS_OFFSET: u64 = 16;
 
 #[inline(always)]
 pub fn observe(role: u8, call: &Call) -> Option<()> {
+    if role != role::NONE {
+        // The agent cleans up at a process's exit, so it hears only of those whose exit it awaits.
+        PROCESSES.get_ptr(kernel::current_pid())?;
+    }
     match role {
         role::ALLOCATE => allocated(call),
         role::FREE => freed(call),

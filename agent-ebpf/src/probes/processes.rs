@@ -63,6 +63,10 @@ fn announce(task: Address, leader: Address, start_ticks: u64) -> Option<()> {
         return None;
     }
     buffer.process.start_ticks = start_ticks;
+    #[expect(
+        clippy::needless_borrows_for_generic_args,
+        reason = "a copy would go on the small BPF stack"
+    )]
     let inserted = PROCESSES.insert(kernel::current_pid(), &buffer.process, BPF_NOEXIST.into());
     if inserted.is_err() && watched_since().is_none() {
         count_loss(loss::PROCESSES);

@@ -199,7 +199,7 @@ impl<S: Sink> Delivery<S> {
                     if is_last_try {
                         "The agent is stopping, so the data is lost"
                     } else {
-                        "The data is kept, and sent when it works"
+                        "The data is kept and tried again while the agent runs"
                     },
                 )
             }
@@ -210,7 +210,7 @@ impl<S: Sink> Delivery<S> {
             warn!(
                 "cannot export to {}: {why}. {}. {outcome}",
                 self.sink.target(signal),
-                self.sink.fix(signal)
+                self.sink.fix(signal, &why)
             );
         }
     }

@@ -65,7 +65,7 @@ impl Sink for OutputFile {
         self.path.display().to_string()
     }
 
-    fn fix(&self, _: Signal) -> String {
+    fn fix(&self, _: Signal, _: &str) -> String {
         "Make room there, or give another --output".to_owned()
     }
 }

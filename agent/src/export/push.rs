@@ -127,7 +127,10 @@ impl Sink for Push {
         )
     }
 
-    fn fix(&self, signal: Signal) -> String {
+    fn fix(&self, signal: Signal, why: &str) -> String {
+        if why.to_ascii_lowercase().contains("certificate") {
+            return "Check OTEL_EXPORTER_OTLP_CERTIFICATE, and the client certificate if the collector wants one".to_owned();
+        }
         let (endpoint, _) = &self.0[&signal];
         let (ours, other) = match endpoint.protocol {
             Protocol::Grpc => ("gRPC (port 4317 as a rule)", "http/protobuf"),

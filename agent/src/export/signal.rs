@@ -131,5 +131,5 @@ pub trait Sink {
     async fn send<P: Part>(&mut self, parts: impl Iterator<Item = P>) -> Result<(), Failure>;
     fn target(&self, signal: Signal) -> String;
     /// What the operator can do about a failure.
-    fn fix(&self, signal: Signal) -> String;
+    fn fix(&self, signal: Signal, why: &str) -> String;
 }

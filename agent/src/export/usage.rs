@@ -63,7 +63,7 @@ pub fn amounts(
         ),
         (
             names::DRIVER_DURATION,
-            (calls > 0).then(|| Amount::Real(call_time.as_secs_f64())),
+            (calls > 0).then_some(Amount::Real(call_time.as_secs_f64())),
         ),
     ];
     amounts

@@ -1,7 +1,5 @@
 //! Shares out a GPU's busy time. The device gives the total; its rows give only the weights.
 
-use std::collections::BTreeMap;
-
 use super::{
     Balance, CardIndex, Method, Remainder, WorkloadRef, add,
     card::{Card, Stretch},
@@ -19,6 +17,12 @@ pub enum Owner {
 
 /// Nanoseconds of work by owner.
 pub type Shares = Vec<(Owner, u64)>;
+
+const REMAINDERS: [Remainder; 3] = [
+    Remainder::NoOwner,
+    Remainder::UnknownProcess,
+    Remainder::Late,
+];
 
 pub fn attribute(
     card: &mut Card,
@@ -81,17 +85,10 @@ pub fn attribute(
         process::know_busy(processes, index);
     }
 
-    let mut balance = card.busy.take().unwrap_or_else(|| Balance {
-        unattributed: BTreeMap::from(
-            [
-                Remainder::NoOwner,
-                Remainder::UnknownProcess,
-                Remainder::Late,
-            ]
-            .map(|why| (why, 0)),
-        ),
-        ..Balance::default()
-    });
+    let mut balance = card
+        .busy
+        .take()
+        .unwrap_or_else(|| Balance::with_remainders(&REMAINDERS));
     balance.total += total;
     card.window.open += total;
     for (owner, part) in &shares {

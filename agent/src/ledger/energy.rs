@@ -21,6 +21,13 @@ const COUNTER_STEP_NANOS: u64 = 2_000_000_000;
 /// Power read this far apart says too little about the time between.
 const MAX_INTEGRATED_NANOS: u64 = 10_000_000_000;
 
+const REMAINDERS: [Remainder; 4] = [
+    Remainder::Idle,
+    Remainder::NoOwner,
+    Remainder::UnknownProcess,
+    Remainder::Late,
+];
+
 pub fn attribute(
     card: &mut Card,
     index: CardIndex,
@@ -60,18 +67,10 @@ pub fn attribute(
     } else {
         Method::Estimated
     };
-    let mut balance = card.energy.take().unwrap_or_else(|| Balance {
-        unattributed: BTreeMap::from(
-            [
-                Remainder::Idle,
-                Remainder::NoOwner,
-                Remainder::UnknownProcess,
-                Remainder::Late,
-            ]
-            .map(|why| (why, 0)),
-        ),
-        ..Balance::default()
-    });
+    let mut balance = card
+        .energy
+        .take()
+        .unwrap_or_else(|| Balance::with_remainders(&REMAINDERS));
     balance.total += total;
     let mut common: BTreeMap<WorkloadRef, u64> = BTreeMap::new();
     for (owner, part) in shares {

@@ -50,6 +50,16 @@ pub struct Balance {
     pub unattributed: Tally<Remainder>,
 }
 
+impl Balance {
+    /// Each remainder that can occur is a zero from the start.
+    pub fn with_remainders(remainders: &[Remainder]) -> Self {
+        Self {
+            unattributed: remainders.iter().map(|&why| (why, 0)).collect(),
+            ..Self::default()
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Utilization {
     pub busy_nanos: u64,

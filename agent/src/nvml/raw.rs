@@ -155,11 +155,10 @@ pub fn holders(device: &Device, version: Option<Version>) -> Known<Vec<Holder>> 
     let mut holders: BTreeMap<u32, Option<u64>> = BTreeMap::new();
     let mut supported = false;
     for (v3, v2) in lists {
-        // SAFETY: a row is plain numbers, the handle is live, and `rows` has room for `count`.
         let list = |loaded| {
-            symbol(loaded).and_then(|get: ListCall| unsafe {
-                fill(|rows, count| get(device.handle(), count, rows))
-            })
+            let get: ListCall = symbol(loaded)?;
+            // SAFETY: a row is plain numbers, the handle is live, and `rows` has room for `count`.
+            unsafe { fill(|rows, count| get(device.handle(), count, rows)) }
         };
         let newest = if avoid_v3 {
             Err(Absence::NotSupported)

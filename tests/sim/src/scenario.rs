@@ -95,6 +95,7 @@ pub struct Workload {
     pub memory_mib: u64,
     /// Whether it frees its objects, or just exits. One that dies by a signal never does.
     pub teardown: bool,
+    pub ending: Ending,
     pub exit_code: u8,
     pub signal: Option<i32>,
     /// Control calls that each process makes while it runs.
@@ -120,6 +121,7 @@ impl Default for Workload {
             busy: 0.0,
             memory_mib: 512,
             teardown: true,
+            ending: Ending::Exit,
             exit_code: 0,
             signal: None,
             calls_per_second: 0,
@@ -148,6 +150,17 @@ pub enum Style {
     Monitor,
     /// Sends ioctls, NVIDIA's numbers among them, to other files only.
     Bystander,
+}
+
+/// How a process that no signal kills comes to its `exit_code`.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exit,
+    /// It becomes a shell, which exits a second later.
+    Exec,
+    /// Its first thread ends with code 0, and another exits a second later.
+    LastThread,
 }
 
 /// The two structures that `NV_ESC_RM_ALLOC` takes.

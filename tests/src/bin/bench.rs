@@ -144,11 +144,12 @@ fn print_bystander_cost() {
         };
         Spread::of((0..ROUNDS).map(round))
     };
+    // SAFETY: /dev/null has no such ioctl, so the argument is never used.
+    let ioctl = || _ = unsafe { libc::ioctl(null.as_raw_fd(), 0x4600, 0) };
     let both = || {
-        // SAFETY: /dev/null has no such ioctl, so the argument is never used.
         [
             time(&|| _ = std::os::unix::process::parent_id()),
-            time(&|| _ = unsafe { libc::ioctl(null.as_raw_fd(), 0x4600, 0) }),
+            time(&ioctl),
         ]
     };
     let simulation = simulate(&scenario("bench"), Devices::Fuse);

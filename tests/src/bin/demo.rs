@@ -81,7 +81,8 @@ fn print_workloads(telemetry: &Telemetry, truth: &Truth) {
         );
     }
     println!(
-        "\n[sampled] is what the driver's samples credit: they name one process each, six times a second."
+        "\n[sampled] is what the driver's samples credit: they name one process each, six times a second.\n\
+         ? is unknown, which is never shown as zero: those jobs ended before NVML listed their memory."
     );
 }
 

@@ -5,7 +5,9 @@ mod client;
 mod session;
 
 use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -13,7 +15,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use self::session::Session;
-use crate::scenario::{Style, Workload};
+use crate::scenario::{Ending, Style, Workload};
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Plan {
@@ -54,7 +56,26 @@ pub fn run() -> Result<()> {
         }
         bail!("signal {signal} did not end the process");
     }
-    std::process::exit(workload.exit_code.into())
+    end(workload.ending, workload.exit_code)
+}
+
+fn end(ending: Ending, code: u8) -> Result<()> {
+    match ending {
+        Ending::Exit => std::process::exit(code.into()),
+        Ending::Exec => {
+            let script = format!("sleep 1; exit {code}");
+            Err(Command::new("/bin/sh").args(["-c", &script]).exec().into())
+        }
+        Ending::LastThread => {
+            std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_secs(1));
+                std::process::exit(code.into())
+            });
+            // SAFETY: it ends this thread alone, which holds no lock and has lent out nothing.
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+            bail!("the first thread did not end")
+        }
+    }
 }
 
 /// Makes the steady and the scripted calls, each at its time, until it is time to let go.
