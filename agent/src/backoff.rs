@@ -29,6 +29,10 @@ impl Backoff {
         self.retry_at
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.failures > 0
+    }
+
     pub fn is_due(&self, now: Moment) -> bool {
         now >= self.retry_at
     }

@@ -7,4 +7,5 @@ pub struct Health {
     /// How many of each thing have been dropped since the start.
     pub dropped: Vec<(&'static str, u64)>,
     pub nvml_restarts: u64,
+    pub unreadable_gpus: u64,
 }

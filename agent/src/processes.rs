@@ -1,6 +1,6 @@
 //! Processes as `/proc` shows them: those that the probes did not see begin, or did not see end.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, sync::Arc};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc};
 
 use procfs::{ProcError, process::Process};
 
@@ -90,32 +90,36 @@ pub fn look_up(pid: u32) -> Option<Found> {
     })
 }
 
+pub fn has_open(pid: u32, files: &DriverFiles) -> bool {
+    // The name comes first because a stat can hang, on a file of a dead network mount.
+    let has_their_name = |path: &PathBuf| {
+        let target = fs::read_link(path).unwrap_or_default();
+        target
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
+            && target
+                .parent()
+                .is_some_and(|directory| directory.ends_with("dev"))
+    };
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    descriptors
+        .map(|descriptor| descriptor.path())
+        .filter(has_their_name)
+        .any(|path| {
+            fs::metadata(path).is_ok_and(|metadata| files.contains_key(&file_id(&metadata)))
+        })
+}
+
 /// The processes that have one of the driver's files open.
 pub fn scan(files: &DriverFiles) -> Vec<Found> {
-    let has_open = |pid: &u32| {
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        descriptors
-            .map(|descriptor| descriptor.path())
-            // The name comes first because a stat can hang, on a file of a dead network mount.
-            .filter(|path| {
-                let target = fs::read_link(path).unwrap_or_default();
-                target
-                    .file_name()
-                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
-                    && target
-                        .parent()
-                        .is_some_and(|directory| directory.ends_with("dev"))
-            })
-            .any(|path| {
-                fs::metadata(path).is_ok_and(|metadata| files.contains_key(&file_id(&metadata)))
-            })
-    };
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(has_open).filter_map(look_up).collect()
+    pids.filter(|&pid| has_open(pid, files))
+        .filter_map(look_up)
+        .collect()
 }
 
 /// Whether the agent sees pids as the kernel and the driver give them.

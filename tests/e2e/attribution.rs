@@ -100,6 +100,25 @@ fn each_gpu_has_its_own_numbers_and_gauges() {
 }
 
 #[test]
+fn an_idle_holder_pays_half_the_floor_whatever_the_interval() {
+    let scenario = "[[workload]]\nname = 'worker'\nstart = '1500ms'\nduration = '4s'\nbusy = 1.0\n[[workload]]\nname = 'idle'\nstart = '1500ms'\nduration = '4s'";
+    let simulation = simulate(&inline(scenario), Devices::Fuse);
+    let mut agent = Launch::on(&simulation).interval("100ms").to_file().start();
+    let truth = simulation.play();
+    agent.stop();
+    checks::assert_promises(&agent.telemetry());
+    assert_near(
+        "its energy",
+        agent
+            .telemetry()
+            .workload(truth.workload("idle"))
+            .sum(ENERGY, &[]),
+        4.0 * 69.0 / 2.0,
+        15.0,
+    );
+}
+
+#[test]
 fn garbage_rows_are_counted_and_change_nothing() {
     let garbage = "[[nvml.fault]]\ncall = 'nvmlDeviceGetProcessUtilization'\neffect = 'garbage'";
     let (telemetry, truth) = play(&inline(&format!("{SHARED_CARD}{garbage}")), Devices::Fuse);

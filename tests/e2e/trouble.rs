@@ -9,7 +9,10 @@ use gpuledger_tests::{
     checks::{self, BUSY, CALLS, DEVICE_BUSY, HELD, assert_near},
     simulate,
 };
-use nix::sys::signal::Signal;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
 use crate::{BareHost, assert_one_complaint, inline};
 
@@ -218,6 +221,86 @@ fn a_card_that_hangs_nvml_does_not_stop_the_others() {
 #[test]
 fn a_card_that_crashes_nvml_does_not_stop_the_others() {
     assert_other_cards_survive("crash", &["crashed"]);
+}
+
+#[test]
+fn retrying_a_card_that_hangs_in_every_call_costs_the_others_no_sample() {
+    let hang = |call| {
+        format!(
+            "[[nvml.fault]]\ncall = 'nvmlDeviceGet{call}'\neffect = 'hang'\ngpu = 1\nfrom = '0s'\n"
+        )
+    };
+    let scenario = format!(
+        "[[gpu]]\ncount = 2\n{}{}",
+        ONE_JOB.replace("4s", "26s"),
+        ["UtilizationRates", "UUID"].map(hang).concat()
+    );
+    let simulation = simulate(&inline(&scenario), Devices::Fuse);
+    let mut agent = start_through(&[], &simulation);
+    let truth = simulation.play();
+    wait_for("the job's span", || agent.telemetry().spans.pop());
+    agent.stop();
+    let (telemetry, job) = (agent.telemetry(), truth.workload("job"));
+    assert!(telemetry.host().sum("gpuledger.agent.nvml.restarts", &[]) >= Some(2.0));
+    assert_near(
+        "busy time",
+        telemetry.workload(job).sum(BUSY, &[]),
+        13.0,
+        0.26,
+    );
+}
+
+#[test]
+fn a_card_that_nvml_cannot_name_is_exported_as_unknown_and_keeps_its_holder() {
+    let fault = "[[nvml.fault]]\ncall = 'nvmlDeviceGetUUID'\neffect = 'not_supported'\ngpu = 1";
+    let simulation = simulate(
+        &inline(&format!(
+            "[[gpu]]\ncount = 2\n[[workload]]\nname = 'job'\ngpus = [1]\n{fault}"
+        )),
+        Devices::Fuse,
+    );
+    let mut agent = start_through(&[], &simulation);
+    let truth = simulation.play();
+    agent.stop();
+    assert_one_complaint(&agent, &["cannot be read", "nvidia-smi"]);
+    let telemetry = agent.telemetry();
+    checks::assert_exact(&telemetry, &truth);
+    let unknown = [
+        ("hw.id", truth.gpus[1].uuid.as_str()),
+        ("gpuledger.metric", DEVICE_BUSY),
+    ];
+    assert_eq!(
+        telemetry
+            .host()
+            .sum("gpuledger.device.unavailable", &unknown),
+        Some(1.0)
+    );
+    assert_eq!(
+        telemetry.host().sum("gpuledger.agent.nvml.unreadable", &[]),
+        Some(1.0)
+    );
+}
+
+#[test]
+fn a_child_that_is_killed_between_polls_is_replaced_and_no_card_is_blamed() {
+    let simulation = simulate(&inline(ONE_JOB), Devices::Fuse);
+    let mut agent = start_through(&[], &simulation);
+    kill(
+        Pid::from_raw(agent.children()[0].cast_signed()),
+        Signal::SIGKILL,
+    )
+    .unwrap();
+    let truth = simulation.play();
+    agent.stop();
+    assert_eq!(agent.complaints(), [""; 0]);
+    checks::assert_amounts(&agent.telemetry(), &truth);
+    assert_eq!(
+        agent
+            .telemetry()
+            .host()
+            .sum("gpuledger.agent.nvml.restarts", &[]),
+        Some(1.0)
+    );
 }
 
 #[test]

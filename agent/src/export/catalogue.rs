@@ -88,6 +88,8 @@ metrics! {
         "What was lost at a bound, or rejected as impossible";
     NVML_RESTARTS: Counter "gpuledger.agent.nvml.restarts" "{restart}"
         "Times that the NVML child hung or crashed, and was replaced";
+    NVML_UNREADABLE: UpDownCounter "gpuledger.agent.nvml.unreadable" "{device}"
+        "GPUs that NVML counts but cannot read at present";
     OUTBOX_SIZE: UpDownCounter "gpuledger.agent.outbox.size" "By"
         "Memory taken by what waits to be sent";
     EXPORT_FAILURES: Counter "gpuledger.agent.export.failures" "{request}"

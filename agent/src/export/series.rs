@@ -170,6 +170,11 @@ pub fn of_host(report: &Report) -> Vec<Series<'_>> {
         [],
         Value::Integer(health.nvml_restarts),
     );
+    list.add(
+        names::NVML_UNREADABLE,
+        [],
+        Value::Integer(health.unreadable_gpus),
+    );
     for (name, stats) in destinations {
         let destination = ("gpuledger.destination", *name);
         for (item, count) in stats.dropped.by_item() {

@@ -70,8 +70,8 @@ pub fn attribute(
         ),
     };
 
-    // A holder that no row names did no work, but only if the rows or an idle card say so.
-    if !late && (reading.weights.is_ok() || total == 0) {
+    // A holder that no row names did no work, but only if the driver gives rows.
+    if !late && reading.weights.is_ok() {
         for workload in stretch
             .holders
             .iter()

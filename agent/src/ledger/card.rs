@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Balance, CardIndex, DeviceTotals, GpuUse, Method, Tally, Used, Utilization, WorkloadRef,
-    stopwatch::Stopwatch, sum,
+    meter::Meter, stopwatch::Stopwatch, sum,
 };
 use crate::observation::{Absence, Gauges, Gpu, Known, Moment, Reading, nanos};
 
 /// A gauge older than this is unknown, not its last value.
 const GAUGE_LIFE: Duration = Duration::from_secs(5);
+const LONGEST_SAMPLE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Card {
     pub gpu: Arc<Gpu>,
@@ -21,7 +22,8 @@ pub struct Card {
     /// The least power that the card drew while it did no work.
     pub idle_milliwatts: Option<u32>,
     pub read_at: Option<Moment>,
-    pub gauges: Gauges,
+    pub meter: Meter,
+    gauges: Gauges,
     /// Who held the card in the stretch before the last reading.
     pub earlier_holders: Vec<Option<WorkloadRef>>,
     /// Held time since the last reading, of workloads whose books have been closed.
@@ -30,7 +32,7 @@ pub struct Card {
     window_length: Window,
     busy_state: Known<()>,
     weights_state: Known<()>,
-    list_state: Known<()>,
+    pub list_state: Known<()>,
 }
 
 #[derive(Default)]
@@ -77,6 +79,7 @@ impl Card {
             energy: None,
             idle_milliwatts: None,
             read_at: None,
+            meter: Meter::default(),
             gauges: Gauges::absent(Absence::NoAnswer),
             earlier_holders: Vec::new(),
             ended_holders_nanos: 0,
@@ -90,6 +93,17 @@ impl Card {
 
     pub fn account(&mut self, workload: &WorkloadRef) -> &mut Account {
         self.accounts.entry(workload.clone()).or_default()
+    }
+
+    /// Whether a reading fell between two samples. It says nothing of who worked, so its stretch
+    /// is left to go on until the next sample.
+    pub fn is_between_samples(&self, reading: &Reading, at: Moment) -> bool {
+        reading
+            .busy
+            .is_ok_and(|busy| busy.window.is_zero() && busy.time.is_zero())
+            && self
+                .read_at
+                .is_some_and(|last| at - last < LONGEST_SAMPLE_WAIT)
     }
 
     /// `at` is when the reading was taken, and `now` when it is booked.
@@ -117,9 +131,6 @@ impl Card {
         self.gauges = reading.gauges.clone();
         self.busy_state = state(&reading.busy);
         self.weights_state = state(&reading.weights);
-        if let Some(holders) = &reading.holders {
-            self.list_state = state(holders);
-        }
         if let Ok(busy) = reading.busy {
             self.window_length.open += nanos(busy.window.max(busy.time));
         }
@@ -227,6 +238,6 @@ impl Account {
     }
 }
 
-fn state<T>(value: &Known<T>) -> Known<()> {
+pub fn state<T>(value: &Known<T>) -> Known<()> {
     value.as_ref().map(drop).map_err(|why| *why)
 }

@@ -9,17 +9,14 @@ use super::{
     Balance, CardIndex, Method, Remainder, WorkloadRef, add,
     busy::{Owner, Shares},
     card::{Card, Stretch},
+    meter::microjoules,
     process::{self, Processes},
     split::{fraction, split},
 };
 use crate::observation::Reading;
 
-/// No GPU comes near this, so a counter that says more has jumped.
-const MAX_MILLIWATTS: u32 = 10_000_000;
-/// The counter moves in steps, so a short stretch may show the energy of a longer one.
-const COUNTER_STEP_NANOS: u64 = 2_000_000_000;
-/// Power read this far apart says too little about the time between.
-const MAX_INTEGRATED_NANOS: u64 = 10_000_000_000;
+/// The driver keeps samples no longer, so of a longer stretch only the end is known.
+const LONGEST_SAMPLED_NANOS: u64 = 10_000_000_000;
 
 const REMAINDERS: [Remainder; 4] = [
     Remainder::Idle,
@@ -37,9 +34,10 @@ pub fn attribute(
     processes: &mut Processes,
     late: bool,
 ) {
-    let Some((total, counted)) = drawn(card, reading, stretch) else {
+    let Some(drawn) = card.meter.read(&reading.gauges, stretch.nanos) else {
         return;
     };
+    let total = drawn.microjoules;
     let busy_nanos: u64 = busy.iter().map(|(_, part)| part).sum();
     let rested = reading
         .busy
@@ -48,21 +46,36 @@ pub fn attribute(
         card.idle_milliwatts = Some(card.idle_milliwatts.map_or(power, |least| least.min(power)));
     }
 
+    let idle = card
+        .idle_milliwatts
+        .map(|idle| total.min(microjoules(idle, stretch.nanos)));
+    let is_shared = !matches!(stretch.holders[..], [] | [(Some(_), _)]);
     let shares = if late {
         vec![(Owner::Nobody(Remainder::Late), total)]
+    } else if is_shared && reading.busy.is_ok() && stretch.nanos > LONGEST_SAMPLED_NANOS {
+        // Whoever worked last would pay for all who worked before.
+        let floor = idle.unwrap_or(0);
+        [
+            floor_shares(floor, stretch),
+            vec![(Owner::Nobody(Remainder::Late), total - floor)],
+        ]
+        .concat()
     } else {
-        let floor = match card.idle_milliwatts {
-            _ if busy_nanos == 0 => total,
-            Some(idle) => total.min(microjoules(idle, stretch.nanos)),
-            // Never seen at rest: only the time without work can be told apart.
-            None => total - fraction(total, busy_nanos, stretch.nanos),
+        // If it was never seen at rest, only the time without work can be told apart.
+        let without_work = || total - fraction(total, busy_nanos, stretch.nanos);
+        let floor = if busy_nanos == 0 {
+            total
+        } else {
+            idle.unwrap_or_else(without_work)
         };
-        let mut shares = floor_shares(floor, stretch);
-        shares.extend(split(total - floor, busy.iter().cloned()));
-        shares
+        [
+            floor_shares(floor, stretch),
+            split(total - floor, busy.iter().cloned()),
+        ]
+        .concat()
     };
 
-    let method = if counted && is_one_workloads(&shares) {
+    let method = if drawn.is_counted && is_one_workloads(&shares) {
         Method::Exclusive
     } else {
         Method::Estimated
@@ -71,7 +84,12 @@ pub fn attribute(
         .energy
         .take()
         .unwrap_or_else(|| Balance::with_remainders(&REMAINDERS));
-    balance.total += total;
+    balance.total += total + drawn.overdue_microjoules;
+    add(
+        &mut balance.unattributed,
+        Remainder::Late,
+        drawn.overdue_microjoules,
+    );
     let mut common: BTreeMap<WorkloadRef, u64> = BTreeMap::new();
     for (owner, part) in shares {
         match owner {
@@ -87,38 +105,6 @@ pub fn attribute(
     }
     card.energy = Some(balance);
     process::share_energy(processes, index, common, stretch.end);
-}
-
-/// Microjoules since the last reading, and whether the card's own counter gave them.
-fn drawn(card: &Card, reading: &Reading, stretch: &Stretch) -> Option<(u64, bool)> {
-    let (before, after) = (&card.gauges, &reading.gauges);
-    if card.read_at.is_none() {
-        return (after.energy_millijoules.is_ok() || after.power_milliwatts.is_ok())
-            .then_some((0, true));
-    }
-    let most = microjoules(
-        MAX_MILLIWATTS,
-        stretch.nanos.saturating_add(COUNTER_STEP_NANOS),
-    );
-    let counted = before
-        .energy_millijoules
-        .ok()
-        .zip(after.energy_millijoules.ok());
-    // The counter starts again when the driver is loaded again.
-    let counted = counted.and_then(|(before, after)| after.checked_sub(before)?.checked_mul(1000));
-    if let Some(counted) = counted.filter(|&counted| counted <= most) {
-        return Some((counted, true));
-    }
-    let power = after.power_milliwatts.ok()?;
-    let mean = before
-        .power_milliwatts
-        .map_or(power, |before| before.midpoint(power));
-    (mean <= MAX_MILLIWATTS && stretch.nanos <= MAX_INTEGRATED_NANOS)
-        .then(|| (microjoules(mean, stretch.nanos), false))
-}
-
-fn microjoules(milliwatts: u32, nanos: u64) -> u64 {
-    u64::try_from(u128::from(milliwatts) * u128::from(nanos) / 1_000_000).unwrap_or(u64::MAX)
 }
 
 fn floor_shares(floor: u64, stretch: &Stretch) -> Shares {

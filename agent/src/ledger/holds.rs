@@ -40,7 +40,11 @@ pub fn follow_context(
     process.had_context |= open;
     let index = cards.iter().rposition(|card| card.gpu.is_named_by(on));
     // Where the probes can't tell the GPU, NVML's list will.
-    let Some(index) = index.or((cards.len() == 1).then_some(0)) else {
+    let may_be_the_only_card = match (&*cards, on) {
+        ([only], ContextKind::Channel(id)) => id.is_none() || only.gpu.pci.is_none(),
+        _ => false,
+    };
+    let Some(index) = index.or(may_be_the_only_card.then_some(0)) else {
         return;
     };
     if !open && !process.gpus.contains_key(&index) {
@@ -103,6 +107,34 @@ pub fn follow_list(
         }
         if let (Some(&bytes), true) = (memory, process.on(index).signs.any()) {
             process.set_memory(index, bytes);
+        }
+    }
+}
+
+/// With no list to be had, a row is the only sign of a context that the probes did not see begin.
+pub fn follow_rows(
+    processes: &mut Processes,
+    card: &mut Card,
+    index: CardIndex,
+    rows: &[(u32, u32)],
+    now: Moment,
+) {
+    for &(pid, _) in rows {
+        let id = process::by_pid(processes, pid, index).map(|process| process.id);
+        if let Some(process) = id.and_then(|id| processes.get_mut(&id))
+            && process.exit.is_none()
+            && process.on(index).probed_at.is_none()
+        {
+            set(
+                process,
+                card,
+                index,
+                Signs {
+                    listed: true,
+                    ..Signs::default()
+                },
+                now,
+            );
         }
     }
 }

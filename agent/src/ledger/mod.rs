@@ -7,6 +7,7 @@ mod busy;
 mod card;
 mod energy;
 mod holds;
+mod meter;
 mod process;
 mod split;
 mod stopwatch;
@@ -68,7 +69,16 @@ impl Ledger {
 
     /// Takes observations in any order. They count once their time is settled.
     pub fn observe(&mut self, observation: Observation) {
-        if self.pending.len() < MAX_PENDING {
+        // A lost count costs only itself. A lost exit would keep its process here for good.
+        let room = if matches!(observation.fact, Fact::Calls { .. }) {
+            MAX_PENDING / 2
+        } else {
+            MAX_PENDING
+        };
+        if matches!(observation.fact, Fact::Gpu(_)) {
+            // It was there all along, and the facts that are waiting may name it.
+            self.apply(observation.fact, observation.at, false);
+        } else if self.pending.len() < room {
             self.pending.push(observation);
         } else {
             self.dropped.observations += 1;
@@ -77,7 +87,7 @@ impl Ledger {
 
     /// Books all that happened up to `until`, and returns the spans and records that fell due.
     pub fn settle(&mut self, until: Moment) -> Records {
-        self.apply_pending(until);
+        self.book(until);
         self.cut_and_retire_processes();
         self.workloads
             .close_ended(&mut self.cards, self.settled, &mut self.records.usage);
@@ -91,7 +101,7 @@ impl Ledger {
 
     /// Like [`settle`](Self::settle), as the agent stops: nothing is left unreported.
     pub fn close(&mut self, at: Moment) -> Records {
-        self.apply_pending(at);
+        self.book(at);
         for process in self.processes.values_mut() {
             self.records
                 .spans
@@ -130,7 +140,8 @@ impl Ledger {
         self.workloads.is_crowded()
     }
 
-    fn apply_pending(&mut self, until: Moment) {
+    /// Books all that happened up to `until`, and no more.
+    pub fn book(&mut self, until: Moment) {
         // Stable, so a source's facts of one moment keep their order.
         self.pending.sort_by_key(|observation| observation.at);
         let later = self
@@ -217,20 +228,23 @@ impl Ledger {
             // A repeat would count twice, and its counter is behind the one already booked.
             return None;
         }
-        let stretch = card.end_stretch(at, now);
-        let shares = busy::attribute(card, index, reading, &stretch, &mut self.processes, late);
-        energy::attribute(
-            card,
-            index,
-            reading,
-            &stretch,
-            &shares,
-            &mut self.processes,
-            late,
-        );
-        card.remember(reading, stretch);
-        if let (Some(Ok(holders)), false) = (&reading.holders, late) {
-            holds::follow_list(&mut self.processes, card, index, holders, now);
+        let processes = &mut self.processes;
+        if !card.is_between_samples(reading, at) {
+            let stretch = card.end_stretch(at, now);
+            let shares = busy::attribute(card, index, reading, &stretch, processes, late);
+            energy::attribute(card, index, reading, &stretch, &shares, processes, late);
+            card.remember(reading, stretch);
+        }
+        if let Some(holders) = &reading.holders {
+            card.list_state = card::state(holders);
+        }
+        match (&reading.holders, &reading.weights) {
+            _ if late => {}
+            (Some(Ok(holders)), _) => holds::follow_list(processes, card, index, holders, now),
+            (_, Ok(rows)) if card.list_state.is_err() => {
+                holds::follow_rows(processes, card, index, rows, now)
+            }
+            _ => {}
         }
         Some(())
     }

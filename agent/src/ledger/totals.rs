@@ -26,7 +26,7 @@ pub enum Remainder {
     NoOwner,
     /// Work by a pid that was gone before any source saw it.
     UnknownProcess,
-    /// Its reading came after its time was settled, or after its workload had ended.
+    /// Its reading came too late to tell whose it was.
     Late,
 }
 

@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use super::{
     library::Library,
-    protocol::{Request, Started},
+    protocol::{Described, Request, Started},
 };
 use crate::driver::DriverRoot;
 
@@ -62,13 +62,19 @@ pub fn serve(root: &DriverRoot) -> Result<()> {
     let mut devices = library.devices();
     for request in requests {
         match request? {
-            Request::Start => reply(
-                &mut replies,
-                &Started::Ready {
-                    cards: library.cards,
-                },
-            )?,
-            Request::Describe { index } => reply(&mut replies, &devices.describe(index))?,
+            Request::Start => anyhow::bail!("NVML has been started already"),
+            Request::Describe { index } => {
+                let failed = |why| Described::Failed {
+                    why,
+                    gpus: root.gpus(),
+                };
+                reply(
+                    &mut replies,
+                    &devices
+                        .describe(index)
+                        .map_or_else(failed, Described::Found),
+                )?;
+            }
             Request::Read(read) => reply(&mut replies, &devices.read(&read))?,
         }
     }

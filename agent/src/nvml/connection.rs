@@ -64,6 +64,10 @@ impl Connection {
         })
     }
 
+    pub fn has_died(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
     pub async fn ask<T: DeserializeOwned>(
         &mut self,
         request: &Request,

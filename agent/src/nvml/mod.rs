@@ -23,7 +23,7 @@ use tracing::{info, warn};
 
 use self::{
     connection::{Abandoned, Broken, Connection},
-    protocol::{RawReading, Read, Request, Started},
+    protocol::{Described, RawReading, Read, Request, Started},
     sampler::Sampler,
 };
 use crate::{
@@ -33,8 +33,11 @@ use crate::{
     observation::{ContextKind, Fact, Gpu, Known, Moment, Observation, Uuid},
 };
 
-/// Without persistence mode, the first call to a GPU starts it, which can take many seconds.
+/// Without persistence mode, the first calls start the GPUs, which can take many seconds each.
 const START_DEADLINE: Duration = Duration::from_secs(60);
+const FIRST_DESCRIBE_DEADLINE: Duration = Duration::from_secs(30);
+/// The other cards wait meanwhile, and the driver keeps their samples for only 10 s.
+const DESCRIBE_DEADLINE: Duration = Duration::from_secs(5);
 const READ_DEADLINE: Duration = Duration::from_secs(3);
 const LIST_PERIOD: Duration = Duration::from_secs(5);
 const START_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(16));
@@ -57,6 +60,7 @@ pub struct Status {
     pub problem: Option<Problem>,
     pub driver_version: Option<String>,
     pub restarts: u64,
+    pub unreadable_cards: u64,
     pub rejected_samples: u64,
 }
 
@@ -77,6 +81,8 @@ pub fn start(root: DriverRoot) -> (mpsc::Sender<Poll>, mpsc::Receiver<Message>) 
     tokio::spawn(async move {
         while let Some(poll) = polls.recv().await {
             source.poll(&poll).await;
+            let unreadable = source.slots.iter().filter(|slot| slot.backoff.is_failing());
+            source.status.unreadable_cards = unreadable.count() as u64;
             source.send(Message::Polled(source.status.clone())).await;
         }
     });
@@ -99,6 +105,7 @@ struct Source {
 struct Slot {
     /// What the present child found at this index.
     gpu: Option<Gpu>,
+    is_new: bool,
     backoff: Backoff,
 }
 
@@ -130,6 +137,10 @@ impl Source {
     }
 
     async fn connect(&mut self) -> Option<Connection> {
+        // Killed between polls, as by the out-of-memory killer: no card is to blame.
+        if self.connection.take_if(Connection::has_died).is_some() {
+            self.status.restarts += 1;
+        }
         let has_room = self.abandoned.have_room();
         if self.connection.is_some() || !self.start_backoff.is_due(clock::now()) {
             return self.connection.take();
@@ -162,6 +173,7 @@ impl Source {
                     cards.min(MAX_CARDS) as usize,
                     Slot {
                         gpu: None,
+                        is_new: true,
                         backoff: CARD_BACKOFF,
                     },
                 );
@@ -169,12 +181,7 @@ impl Source {
                 return Ok(connection);
             }
             Ok(Started::Failed { problem, gpus }) => {
-                for gpu in gpus
-                    .into_iter()
-                    .filter(|gpu| !self.cards.contains_key(&gpu.uuid))
-                {
-                    self.observed(Fact::Gpu(gpu)).await;
-                }
+                self.name_unread(gpus).await;
                 problem
             }
             Err(Broken::Hung(_)) => Problem::Unresponsive,
@@ -194,20 +201,7 @@ impl Source {
             return Ok(());
         }
         if self.slots[index].gpu.is_none() {
-            let request = Request::Describe {
-                index: index as u32,
-            };
-            match connection
-                .ask::<Result<Gpu, String>>(&request, START_DEADLINE)
-                .await?
-            {
-                Ok(gpu) => {
-                    self.status.driver_version.clone_from(&gpu.driver_version);
-                    self.slots[index].gpu = Some(gpu.clone());
-                    self.observed(Fact::Gpu(gpu)).await;
-                }
-                Err(error) => self.card_failed(index, &error),
-            }
+            self.describe(connection, index).await?;
         }
         let Some(gpu) = &self.slots[index].gpu else {
             return Ok(());
@@ -251,6 +245,45 @@ impl Source {
         }
         self.observed(Fact::Reading { uuid, reading }).await;
         Ok(())
+    }
+
+    async fn describe(&mut self, connection: &mut Connection, index: usize) -> Result<(), Broken> {
+        let is_new = std::mem::take(&mut self.slots[index].is_new);
+        let deadline = if is_new {
+            FIRST_DESCRIBE_DEADLINE
+        } else {
+            DESCRIBE_DEADLINE
+        };
+        match connection
+            .ask(
+                &Request::Describe {
+                    index: index as u32,
+                },
+                deadline,
+            )
+            .await?
+        {
+            Described::Found(gpu) => {
+                self.status.driver_version.clone_from(&gpu.driver_version);
+                self.slots[index].gpu = Some(gpu.clone());
+                self.observed(Fact::Gpu(gpu)).await;
+            }
+            Described::Failed { why, gpus } => {
+                self.card_failed(index, &why);
+                self.name_unread(gpus).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// A GPU that NVML can't name is still exported, as one whose figures are unknown.
+    async fn name_unread(&self, gpus: Vec<Gpu>) {
+        for gpu in gpus
+            .into_iter()
+            .filter(|gpu| !self.cards.contains_key(&gpu.uuid))
+        {
+            self.observed(Fact::Gpu(gpu)).await;
+        }
     }
 
     fn card_failed(&mut self, index: usize, why: &str) {

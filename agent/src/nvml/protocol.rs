@@ -11,7 +11,7 @@ use crate::observation::{Gauges, Gpu, Holder, Known};
 pub enum Request {
     /// Answered with [`Started`].
     Start,
-    /// Answered with `Result<Gpu, String>`.
+    /// Answered with [`Described`].
     Describe { index: u32 },
     /// Answered with [`RawReading`].
     Read(Read),
@@ -34,6 +34,16 @@ pub enum Started {
     /// With the GPUs that the kernel module lists, so that the probes' findings still have a name.
     Failed {
         problem: Problem,
+        gpus: Vec<Gpu>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Described {
+    Found(Gpu),
+    /// With the GPUs that the kernel module lists, this one among them.
+    Failed {
+        why: String,
         gpus: Vec<Gpu>,
     },
 }

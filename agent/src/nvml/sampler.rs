@@ -38,13 +38,13 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// 0 at first, for the whole ring, which shows the sample period.
+    /// 0 until the first sample, for the whole ring, which shows the sample period.
     pub fn cursor(&self) -> Micros {
         self.cursor
     }
 
     pub fn read(&mut self, raw: RawReading, now: Micros) -> Reading {
-        let asked_from = self.cursor;
+        let asked_from = self.cursor.max(now.saturating_sub(OLDEST_USABLE_ROW));
         // The first poll, and the first after the clock was set back, only mark a beginning.
         let last_poll = self.polled.replace(now).filter(|&last| last <= now);
         if last_poll.is_none() {
@@ -63,9 +63,6 @@ impl Sampler {
             Ok(_) => self.without_new_samples(percent_now, now),
             Err(_) => percent_now.map(|percent| self.extrapolated(percent, last_poll, now)),
         };
-        if self.cursor == 0 {
-            self.cursor = now;
-        }
 
         let weights = raw.rows.map(|rows| {
             let (weights, are_stale) = self.weights(&rows, asked_from, now);
@@ -107,8 +104,13 @@ impl Sampler {
             Some(sample.unix_micros - std::mem::replace(before, sample.unix_micros))
         });
         let gaps: Vec<Micros> = gaps.collect();
-        self.periods
-            .extend(gaps.iter().filter(|&&gap| gap <= LONGEST_PERIOD));
+        // A cursor that no sample set gives no period.
+        let partial = usize::from(self.cursor == self.counted_until);
+        self.periods.extend(
+            gaps.iter()
+                .skip(partial)
+                .filter(|&&gap| gap <= LONGEST_PERIOD),
+        );
         self.periods
             .drain(..self.periods.len().saturating_sub(PERIODS_KEPT));
         let period = self.period();

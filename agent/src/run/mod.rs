@@ -22,7 +22,8 @@ use crate::{
 };
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
-const LONGEST_POLL_PERIOD: Duration = Duration::from_secs(1);
+/// The same for every interval, so that the figures do not depend on how often they are exported.
+const POLL_PERIOD: Duration = Duration::from_secs(1);
 /// How far the books stay behind the clock, so that the sources' facts can be put in order.
 const SETTLE_DELAY: Duration = Duration::from_millis(100);
 /// Leaves time for a poll to finish and be settled before the export that follows it.
@@ -67,12 +68,12 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
     release_free_memory();
     info!("ready: {}; {}", sources.summary(), exporter.summary());
 
-    // A whole number of polls fits in the interval, so each export comes just after one.
-    let polls_per_export = interval.div_duration_f64(LONGEST_POLL_PERIOD).ceil() as u32;
-    let period = interval / polls_per_export;
-    let mut polls = every(period, period);
+    // A whole number of settlings fits in the interval, and they come at least as often as polls.
+    let settlings_per_export = interval.div_duration_f64(POLL_PERIOD).ceil() as u32;
+    let period = interval / settlings_per_export;
+    let mut polls = every(POLL_PERIOD, POLL_PERIOD);
     let mut settlings = every(period, period + SETTLE_AFTER_POLL);
-    let mut until_export = polls_per_export;
+    let mut until_export = settlings_per_export;
     let mut read_probes_at = None;
     while !stopping {
         tokio::select! {
@@ -85,7 +86,9 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
             }
             () = until(read_probes_at) => {
                 read_probes_at = None;
+                let until = clock::now() - SETTLE_DELAY;
                 sources.catch_up(&mut ledger);
+                ledger.book(until);
             }
             _ = settlings.tick() => {
                 let until = clock::now() - SETTLE_DELAY;
@@ -93,7 +96,7 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
                 exporter.send_records(ledger.settle(until));
                 until_export -= 1;
                 if until_export == 0 || ledger.is_crowded() {
-                    until_export = polls_per_export;
+                    until_export = settlings_per_export;
                     exporter.send_snapshot(ledger.snapshot(), sources.health());
                 }
             }

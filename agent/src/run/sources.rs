@@ -166,6 +166,7 @@ impl Sources {
                 .chain([("nvml_sample", status.rejected_samples)])
                 .collect(),
             nvml_restarts: status.restarts,
+            unreadable_gpus: status.unreadable_cards,
         }
     }
 
@@ -206,7 +207,10 @@ impl Sources {
             .map(|holder| holder.pid);
         let working = reading.weights.iter().flatten().map(|&(pid, _)| pid);
         let unknown = listed.chain(working).filter(|&pid| !self.living.has(pid));
-        let found: Vec<Found> = unknown.filter_map(processes::look_up).collect();
+        // In another pid namespace, a pid of the host's may be some other process's here.
+        let pids_agree = !matches!(self.probes, Err(LoadError::OtherPidNamespace));
+        let ours = unknown.filter(|&pid| pids_agree || processes::has_open(pid, &self.files));
+        let found: Vec<Found> = ours.filter_map(processes::look_up).collect();
         if !found.is_empty() {
             // They may be in the ring buffer, with an earlier time than this.
             self.read_probes(ledger);

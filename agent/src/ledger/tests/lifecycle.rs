@@ -252,3 +252,55 @@ fn a_card_that_wakes_adds_nothing_to_a_workload_that_has_ended() {
         500 * JOULE
     );
 }
+
+#[test]
+fn without_a_list_work_is_a_sign_of_holding() {
+    let mut host = Host::new();
+    host.tell(process(id(1), "veteran"));
+    host.run_with(5, 50, &[(1, 50)], |reading| {
+        reading.holders = Some(Err(Absence::NotSupported))
+    });
+    assert_eq!(
+        use_of(&host.snapshot(), "veteran").held,
+        Duration::from_secs(4)
+    );
+}
+
+#[test]
+fn a_context_goes_to_the_gpu_that_it_names_even_if_that_is_described_later() {
+    let mut ledger = Ledger::new(moment(0));
+    let gpu = |index| {
+        Fact::Gpu(Gpu {
+            uuid: uuid(index),
+            ..Gpu::default()
+        })
+    };
+    let mut tell = |at, fact| {
+        ledger.observe(Observation {
+            at: moment(at),
+            fact,
+        })
+    };
+    tell(1, process(id(1), "a"));
+    tell(1, context(id(1), 0, true));
+    tell(1, context(id(1), 0, false));
+    tell(2, process(id(2), "on-an-unknown-gpu"));
+    tell(2, context(id(2), 1, true));
+    tell(3, gpu(0));
+    ledger.settle(moment(9));
+    let snapshot = ledger.snapshot();
+    assert_eq!(
+        (snapshot.workloads.len(), &use_of(&snapshot, "a").gpu),
+        (1, &uuid(0))
+    );
+}
+
+#[test]
+fn a_flood_of_calls_does_not_crowd_out_an_exit() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    (0..MAX_PENDING).for_each(|_| host.tell(calls(id(1), "NV_ESC_RM_CONTROL", 1)));
+    host.exit(1);
+    let snapshot = host.snapshot();
+    assert!(snapshot.dropped.observations > 0 && use_of(&snapshot, "a").processes == 0);
+}

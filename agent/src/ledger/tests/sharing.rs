@@ -192,3 +192,69 @@ fn gauges_of_a_silent_card_become_unknown() {
         (None, None)
     );
 }
+
+#[test]
+fn after_a_gap_the_last_worker_does_not_pay_for_those_before() {
+    let mut host = Host::new();
+    host.run(1, 0, &[]);
+    host.open(1, "first", 0);
+    host.open(2, "last", 0);
+    host.now += 59_000;
+    host.millijoules[0] += 59 * 500_000;
+    host.run(1, 20, &[(2, 20)]);
+    let snapshot = host.snapshot();
+    assert_eq!(
+        sum(&use_of(&snapshot, "last").energy_microjoules),
+        Some(3000 * JOULE)
+    );
+    assert_eq!(
+        unattributed(&snapshot.devices[0].energy_microjoules, Remainder::Late),
+        (59 * 400 + 80) * JOULE
+    );
+}
+
+#[test]
+fn a_reading_between_two_samples_is_not_a_second_without_work() {
+    let mut host = Host::new();
+    host.run(1, 0, &[]);
+    host.open(1, "worker", 0);
+    host.open(2, "idle", 0);
+    host.run_with(1, 100, &[], |reading| reading.busy = Ok(Busy::default()));
+    host.run(1, 100, &[(1, 100)]);
+    assert_eq!(
+        sum(&use_of(&host.snapshot(), "idle").energy_microjoules),
+        Some(100 * JOULE)
+    );
+}
+
+#[test]
+fn energy_of_failed_reads_is_booked_once_when_the_counter_returns() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run_with(2, 0, &[], |reading| {
+        reading.gauges.energy_millijoules = Err(Absence::Failed)
+    });
+    host.run_with(3, 0, &[], |reading| {
+        reading.gauges = Gauges::absent(Absence::Failed)
+    });
+    host.run(1, 0, &[]);
+    let energy = &host.snapshot().devices[0].energy_microjoules;
+    assert_eq!(
+        (
+            energy.as_ref().unwrap().total,
+            unattributed(energy, Remainder::Late)
+        ),
+        (600 * JOULE, 300 * JOULE)
+    );
+}
+
+#[test]
+fn without_rows_an_idle_second_does_not_make_shared_work_zero() {
+    let no_rows = |reading: &mut Reading| reading.weights = Err(Absence::NotSupported);
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.open(2, "b", 0);
+    host.run_with(1, 0, &[], no_rows);
+    host.run_with(3, 100, &[], no_rows);
+    assert_eq!(sum(&use_of(&host.snapshot(), "a").busy_nanos), None);
+}

@@ -192,3 +192,18 @@ fn of_the_sample_that_spans_the_start_only_the_work_after_it_counts() {
         );
     }
 }
+
+#[test]
+fn the_time_from_the_start_to_the_first_sample_is_not_the_period() {
+    let mut sampler = Sampler::default();
+    busy_ms(&mut sampler, raw(&[], 0), 1500);
+    assert_eq!(sampler.cursor(), 0, "the whole ring is still asked for");
+    assert_eq!(
+        busy_ms(&mut sampler, raw(&[(1000, 0), (2000, 10)], 10), 2500),
+        (100, false)
+    );
+    assert_eq!(
+        busy_ms(&mut sampler, raw(&[(3000, 100)], 100), 3500),
+        (1000, false)
+    );
+}
