@@ -6,17 +6,25 @@ use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use memmap2::MmapRaw;
 
+use crate::bell::Bell;
 use crate::calls;
+use crate::values::Values;
 
 /// The board's name, in the library's directory.
 pub const FILE_NAME: &str = "nvml-board";
 pub const MAX_GPUS: usize = 16;
 pub const MAX_FAULTS: usize = 32;
 pub const MAX_PROCESSES: usize = 1024;
+pub const MAX_XIDS: usize = 64;
+/// How many MIG devices a card can have at once, and how many it can ever have had.
+pub const MIG_SLOTS: u32 = 7;
+pub const MAX_MIG_DEVICES: usize = 32;
+/// In place of an instance's id, outside MIG.
+pub const NO_INSTANCE: u32 = u32::MAX;
 /// How many samples the driver keeps.
 pub const RING: usize = 72;
 
@@ -24,8 +32,11 @@ pub const RING: usize = 72;
 #[repr(C)]
 pub struct Board {
     pub driver_version: Text,
-    /// Not zero where `_v3` process rows have 32 bytes.
-    pub wide_rows: u32,
+    /// Its first two numbers.
+    pub driver: [u32; 2],
+    /// Not zero where those process rows have 32 bytes.
+    pub wide_v2_rows: u32,
+    pub wide_v3_rows: u32,
     /// Not zero where utilization samples that are all zero give NOT_FOUND.
     pub quiet_when_idle: u32,
     pub gpu_count: u32,
@@ -35,6 +46,8 @@ pub struct Board {
     pub zero_us: AtomicU64,
     /// In the order of [`calls::NAMES`].
     pub calls: [AtomicU64; calls::NAMES.len()],
+    /// Rings after each Xid error.
+    pub bell: Bell,
     /// By NVML index.
     pub gpus: [Gpu; MAX_GPUS],
 }
@@ -80,15 +93,30 @@ impl Fault {
 pub struct Gpu {
     pub name: Text,
     pub uuid: Text,
+    pub index: u32,
     pub minor: u32,
     pub bus: u32,
     pub pci_device_id: u32,
     pub memory_total: u64,
     pub memory_reserved: u64,
-    /// Odd while the fields below are being written.
+    pub sample_period_us: u32,
+    /// These three are 0 or 1.
+    pub has_process_rows: u32,
+    pub has_process_memory: u32,
+    pub has_gpm: u32,
+    /// A bit for each GPM metric's id that is not supported.
+    pub gpm_missing: u64,
+    pub mig_device_count: u32,
+    pub mig_devices: [MigDevice; MAX_MIG_DEVICES],
+    pub values: Values,
+    /// An entry is complete before it is counted.
+    pub xid_count: AtomicU32,
+    pub xids: [Xid; MAX_XIDS],
+    /// Odd while the fields below, or the MIG devices', are being written.
     version: AtomicU64,
-    pub memory_used: AtomicU64,
-    pub energy_mj: AtomicU64,
+    /// What GPM counts, and the time up to which it has.
+    pub busy_ns: AtomicU64,
+    pub busy_at_unix_us: AtomicU64,
     /// Samples ever taken; sample `n` is at `n % RING`.
     pub taken: AtomicU64,
     pub ring: [Sample; RING],
@@ -96,26 +124,60 @@ pub struct Gpu {
     pub processes: [Process; MAX_PROCESSES],
 }
 
+/// A compute instance, with what it shares with the others in its GPU instance.
 #[repr(C)]
-pub struct Sample {
-    pub unix_us: AtomicU64,
-    /// 0 where the sample has no owner.
-    pub pid: AtomicU32,
-    pub busy_percent: AtomicU32,
-    pub power_mw: AtomicU32,
+pub struct MigDevice {
+    pub name: Text,
+    pub uuid: Text,
+    pub slot: u32,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+    pub slices: u32,
+    pub compute_slices: u32,
+    pub memory_total: u64,
+    pub memory_overhead: u64,
+    /// 0 or 1.
+    pub exists: AtomicU32,
+    /// Of the whole GPU instance, since it was made.
+    pub busy_ns: AtomicU64,
 }
 
 #[repr(C)]
+pub struct Xid {
+    pub number: AtomicU32,
+    pub gpu_instance: AtomicU32,
+    pub compute_instance: AtomicU32,
+}
+
+/// The arrays are for SM, memory, encoder and decoder.
+#[repr(C)]
+pub struct Sample {
+    pub unix_us: AtomicU64,
+    pub power_mw: AtomicU32,
+    /// A [`Process::id`], or 0 for nobody.
+    pub owners: [AtomicU32; 4],
+    pub percent: [AtomicU32; 4],
+}
+
+/// A process, or a vGPU host's guest.
+#[repr(C)]
 pub struct Process {
-    pub pid: AtomicU32,
-    /// Which lists it is in: [`Process::COMPUTE`] and [`Process::GRAPHICS`].
+    /// Its pid, or its vGPU instance.
+    pub id: AtomicU32,
+    /// Which lists it is in, as a mask of this type's constants.
     pub lists: AtomicU32,
     pub bytes: AtomicU64,
+    pub gpu_instance: AtomicU32,
+    pub compute_instance: AtomicU32,
+    /// A guest's UUID, as text.
+    pub vm_id: [AtomicU8; 36],
 }
 
 impl Process {
     pub const COMPUTE: u32 = 1;
     pub const GRAPHICS: u32 = 2;
+    pub const MPS: u32 = 4;
+    pub const VGPU: u32 = 8;
 }
 
 impl Gpu {

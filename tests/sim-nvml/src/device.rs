@@ -1,12 +1,12 @@
-//! A GPU's names and gauges.
+//! A GPU's or a MIG device's names and memory.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use crate::board::Gpu;
+use crate::board::{Gpu, Process};
 use crate::calls::export;
-use crate::ffi::{Array, Error, Out, struct_version};
-use crate::sampling::newest;
-use crate::session::Handle;
+use crate::ffi::{Array, Error, Out, Outcome, padded, struct_version};
+use crate::gauges::value;
+use crate::processes::entries;
+use crate::session::{Call, Handle};
+use crate::values::Key;
 
 #[repr(C)]
 struct PciInfo {
@@ -36,30 +36,39 @@ struct MemoryV2 {
     used: u64,
 }
 
-fn memory(gpu: &Gpu) -> MemoryV2 {
-    let (total, reserved) = (gpu.memory_total, gpu.memory_reserved);
-    let used = gpu.memory_used.load(Relaxed);
-    let free = total.saturating_sub(reserved + used);
-    MemoryV2 {
+fn memory(call: &Call, device: Handle) -> Outcome<MemoryV2> {
+    let (total, reserved, used) = match call.gpu_or_mig(device)? {
+        (gpu, None) => (
+            gpu.memory_total,
+            gpu.memory_reserved,
+            value(gpu, Key::MemoryUsedBytes)?,
+        ),
+        (gpu, Some(mig)) => {
+            // Compute instances share the memory of their GPU instance.
+            let processes = entries(gpu, Process::COMPUTE | Process::GRAPHICS).into_iter();
+            let inside = processes.filter(|process| process.gpu_instance == mig.gpu_instance);
+            let bytes: u64 = inside.map(|process| process.bytes).sum();
+            (mig.memory_total, 0, mig.memory_overhead + bytes)
+        }
+    };
+    Ok(MemoryV2 {
         version: struct_version::<MemoryV2>(2),
         total,
         reserved,
-        free,
+        free: total.saturating_sub(reserved + used),
         used,
-    }
-}
-
-fn padded<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+    })
 }
 
 export! {
     fn nvmlDeviceGetName(call, device: Handle, text: Array, capacity: u32) {
-        text.fill_text(capacity, call.gpu(device)?.name.bytes())
+        let (gpu, mig) = call.gpu_or_mig(device)?;
+        text.fill_text(capacity, mig.map_or(&gpu.name, |mig| &mig.name).bytes())
     }
 
     fn nvmlDeviceGetUUID(call, device: Handle, text: Array, capacity: u32) {
-        text.fill_text(capacity, call.gpu(device)?.uuid.bytes())
+        let (gpu, mig) = call.gpu_or_mig(device)?;
+        text.fill_text(capacity, mig.map_or(&gpu.uuid, |mig| &mig.uuid).bytes())
     }
 
     fn nvmlDeviceGetMinorNumber(call, device: Handle, minor: Out<u32>) {
@@ -67,8 +76,8 @@ export! {
     }
 
     fn nvmlDeviceGetIndex(call, device: Handle, index: Out<u32>) {
-        call.gpu(device)?;
-        index.set(device as u32 - 1)
+        let (gpu, mig) = call.gpu_or_mig(device)?;
+        index.set(mig.map_or(gpu.index, |mig| mig.slot))
     }
 
     fn nvmlDeviceGetPciInfo_v3(call, device: Handle, info: Out<PciInfo>) {
@@ -85,31 +94,15 @@ export! {
     }
 
     fn nvmlDeviceGetMemoryInfo(call, device: Handle, info: Out<Memory>) {
-        let MemoryV2 { total, reserved, free, used, .. } = memory(call.gpu(device)?);
+        let MemoryV2 { total, reserved, free, used, .. } = memory(&call, device)?;
         info.set(Memory { total, free, used: used + reserved })
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(call, device: Handle, info: Out<MemoryV2>) {
-        let memory = memory(call.gpu(device)?);
+        let memory = memory(&call, device)?;
         if info.get()?.version != memory.version {
             return Err(Error::ArgumentVersionMismatch);
         }
         info.set(memory)
-    }
-
-    fn nvmlDeviceGetPowerUsage(call, device: Handle, milliwatts: Out<u32>) {
-        milliwatts.set(newest(call.gpu(device)?).power_mw)
-    }
-
-    fn nvmlDeviceGetTotalEnergyConsumption(call, device: Handle, millijoules: Out<u64>) {
-        millijoules.set(call.gpu(device)?.energy_mj.load(Relaxed))
-    }
-
-    fn nvmlDeviceGetTemperature(call, device: Handle, sensor: u32, celsius: Out<u32>) {
-        let gpu = call.gpu(device)?;
-        if sensor != 0 {
-            return Err(Error::InvalidArgument);
-        }
-        celsius.set(32 + newest(gpu).busy * 2 / 5)
     }
 }

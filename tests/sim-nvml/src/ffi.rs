@@ -13,6 +13,7 @@ pub enum Error {
     NotFound = 6,
     InsufficientSize = 7,
     DriverNotLoaded = 9,
+    Timeout = 10,
     ArgumentVersionMismatch = 25,
     Unknown = 999,
 }
@@ -43,6 +44,11 @@ impl<T> Out<T> {
             .copied()
             .ok_or(Error::InvalidArgument)
     }
+
+    /// The array that follows, where `T` is only the head of the caller's structure.
+    pub fn rest(&self) -> Array {
+        Array(self.0.wrapping_add(1).cast())
+    }
 }
 
 /// A pointer to an array, whose capacity the caller gives apart.
@@ -70,6 +76,22 @@ impl Array {
         Ok(())
     }
 
+    /// For rows that the caller fills in first.
+    pub fn update<T: Copy>(self, count: u32, change: impl Fn(T) -> T) -> Outcome {
+        if self.is_null() {
+            return Err(Error::InvalidArgument);
+        }
+        for at in 0..count as usize {
+            // SAFETY: the caller vouches for `count` rows, and any bytes are valid in the C
+            // structures that this is used for.
+            unsafe {
+                let row = self.0.cast::<T>().add(at);
+                row.write(change(row.read()));
+            }
+        }
+        Ok(())
+    }
+
     pub fn fill_text(self, capacity: u32, text: &[u8]) -> Outcome {
         self.fill(capacity, &[text, &[0]].concat())
     }
@@ -87,6 +109,11 @@ impl InText {
         // SAFETY: not null, so a C string by NVML's contract.
         Ok(unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
+}
+
+/// A text in a C array.
+pub fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
 }
 
 /// The `version` field of revision `revision` of a structure.

@@ -5,16 +5,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::board::{Fault, Gpu, RING};
 use crate::calls::export;
 use crate::ffi::{Array, Error, Out, Outcome, struct_version};
+use crate::gauges::value;
 use crate::session::{Call, Handle};
+use crate::values::Key;
+use crate::vgpu;
 
 /// What a size probe for per-process rows answers, however many there are.
 const ROW_CAPACITY: u32 = 100;
 
-pub struct Reading {
+/// A copy of a [`board::Sample`](crate::board::Sample).
+struct Reading {
     unix_us: u64,
-    pid: u32,
-    pub busy: u32,
-    pub power_mw: u32,
+    power_mw: u32,
+    owners: [u32; 4],
+    percent: [u32; 4],
+}
+
+/// One owner's samples, averaged over all the samples of a span.
+pub struct Average {
+    pub owner: u32,
+    oldest_us: u64,
+    /// SM, memory, encoder and decoder.
+    pub percent: [u32; 4],
 }
 
 #[repr(C)]
@@ -29,18 +41,15 @@ struct Sample {
 struct Row {
     pid: u32,
     unix_us: u64,
-    sm: u32,
-    memory: u32,
-    encoder_and_decoder: [u32; 2],
+    percent: [u32; 4],
 }
 
 #[repr(C)]
 struct InfoRow {
     unix_us: u64,
     pid: u32,
-    sm: u32,
-    memory: u32,
-    other_engines: [u32; 4],
+    percent: [u32; 4],
+    jpeg_and_optical_flow: [u32; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -56,14 +65,10 @@ fn reading(gpu: &Gpu, number: u64) -> Reading {
     let sample = &gpu.ring[number as usize % RING];
     Reading {
         unix_us: sample.unix_us.load(Relaxed),
-        pid: sample.pid.load(Relaxed),
-        busy: sample.busy_percent.load(Relaxed),
         power_mw: sample.power_mw.load(Relaxed),
+        owners: sample.owners.each_ref().map(|owner| owner.load(Relaxed)),
+        percent: sample.percent.each_ref().map(|share| share.load(Relaxed)),
     }
-}
-
-pub fn newest(gpu: &Gpu) -> Reading {
-    gpu.read(|gpu| reading(gpu, gpu.taken.load(Relaxed).saturating_sub(1)))
 }
 
 /// Oldest first.
@@ -80,46 +85,67 @@ fn newer_than(gpu: &Gpu, cursor: u64) -> Vec<Reading> {
     readings
 }
 
-fn memory_activity(busy: u32) -> u32 {
-    busy * 2 / 5
-}
-
-/// One row for each pid that owns a sample after `cursor`, averaged over all those samples.
-fn rows(call: &Call, device: Handle, gpu: &Gpu, cursor: u64) -> Outcome<Vec<Row>> {
+/// The time of the newest sample after `cursor`, and an average for each owner of such a sample.
+pub fn averages(gpu: &Gpu, cursor: u64) -> Option<(u64, Vec<Average>)> {
     let readings = newer_than(gpu, cursor);
-    let mut rows: Vec<Row> = Vec::new();
-    for reading in readings.iter().filter(|reading| reading.pid != 0) {
-        match rows.iter_mut().find(|row| row.pid == reading.pid) {
-            Some(row) => row.sm += reading.busy,
-            // A row keeps the stamp of its oldest sample, so a cursor taken from it counts twice.
-            None => rows.push(Row {
-                pid: reading.pid,
-                unix_us: reading.unix_us,
-                sm: reading.busy,
-                ..Row::default()
-            }),
+    let mut averages: Vec<Average> = Vec::new();
+    for reading in &readings {
+        let owners = reading.owners.into_iter().enumerate();
+        for (engine, owner) in owners.filter(|&(_, owner)| owner != 0) {
+            let known = averages.iter().position(|average| average.owner == owner);
+            let at = known.unwrap_or_else(|| {
+                averages.push(Average {
+                    owner,
+                    oldest_us: reading.unix_us,
+                    percent: [0; 4],
+                });
+                averages.len() - 1
+            });
+            averages[at].percent[engine] += reading.percent[engine];
         }
     }
     let span = readings.len() as u32;
-    for row in &mut rows {
-        row.sm = (row.sm + span / 2) / span;
-        row.memory = memory_activity(row.sm);
+    for average in &mut averages {
+        average.percent = average.percent.map(|sum| (sum + span / 2) / span);
     }
-    if call.has_fault(Fault::GARBAGE, device as u32 - 1) {
+    Some((readings.last()?.unix_us, averages))
+}
+
+fn gpu_with_rows(call: &Call, device: Handle) -> Outcome<&'static Gpu> {
+    let gpu = call.gpu(device)?;
+    value(gpu, Key::GpuPercent)?;
+    (gpu.has_process_rows != 0)
+        .then_some(gpu)
+        .ok_or(Error::NotSupported)
+}
+
+fn rows(call: &Call, gpu: &Gpu, cursor: u64) -> Outcome<Vec<Row>> {
+    // On a vGPU host the owners are guests, not processes.
+    let averages = averages(gpu, cursor).filter(|_| !vgpu::is_host(gpu));
+    let mut rows: Vec<_> = averages
+        .into_iter()
+        .flat_map(|(_, averages)| averages)
+        // A row keeps the stamp of its oldest sample, so a cursor taken from it counts twice.
+        .map(
+            |Average {
+                 owner,
+                 oldest_us,
+                 percent,
+             }| Row {
+                pid: owner,
+                unix_us: oldest_us,
+                percent,
+            },
+        )
+        .collect();
+    if call.has_fault(Fault::GARBAGE, gpu.index) {
         let pid = rows.first().map_or(4242, |row| row.pid);
-        let wild = Row {
+        let wild = |pid| Row {
             pid,
             unix_us: 200_000_000_000_000,
-            sm: 37_100,
-            ..Row::default()
+            percent: [37_100, 0, 0, 0],
         };
-        rows.extend([
-            wild.clone(),
-            Row {
-                pid: pid + 1,
-                ..wild
-            },
-        ]);
+        rows.extend([pid, pid + 1].map(wild));
         rows.resize(ROW_CAPACITY as usize, Row::default());
     }
     if rows.is_empty() {
@@ -130,23 +156,20 @@ fn rows(call: &Call, device: Handle, gpu: &Gpu, cursor: u64) -> Outcome<Vec<Row>
 }
 
 export! {
-    fn nvmlDeviceGetUtilizationRates(call, device: Handle, rates: Out<[u32; 2]>) {
-        let busy = newest(call.gpu(device)?).busy;
-        rates.set([busy, memory_activity(busy)])
-    }
-
     fn nvmlDeviceGetSamples(
         call, device: Handle, kind: u32, cursor: u64, value_type: Out<u32>, count: Out<u32>,
         out: Array
     ) {
         let gpu = call.gpu(device)?;
-        let value: fn(&Reading) -> u32 = match kind {
-            0 => |reading| reading.power_mw,
-            1 => |reading| reading.busy,
-            2 => |reading| memory_activity(reading.busy),
-            3 | 4 => |_| 0,
+        let (key, pick): (_, fn(&Reading) -> u32) = match kind {
+            0 => (Key::PowerMw, |reading| reading.power_mw),
+            1 => (Key::GpuPercent, |reading| reading.percent[0]),
+            2 => (Key::MemoryPercent, |reading| reading.percent[1]),
+            3 => (Key::EncoderPercent, |reading| reading.percent[2]),
+            4 => (Key::DecoderPercent, |reading| reading.percent[3]),
             _ => return Err(Error::NotSupported),
         };
+        value(gpu, key)?;
         value_type.set(1)?; // NVML_VALUE_TYPE_UNSIGNED_INT
         if out.is_null() {
             return count.set(RING as u32);
@@ -158,7 +181,7 @@ export! {
         let samples: Vec<_> = newer_than(gpu, cursor)
             .iter()
             .take(capacity as usize)
-            .map(|reading| Sample { unix_us: reading.unix_us, value: [value(reading), 0] })
+            .map(|reading| Sample { unix_us: reading.unix_us, value: [pick(reading), 0] })
             .collect();
         let idle = samples.iter().all(|sample| sample.value[0] == 0);
         if samples.is_empty() || idle && call.board.quiet_when_idle != 0 {
@@ -171,19 +194,19 @@ export! {
     fn nvmlDeviceGetProcessUtilization(
         call, device: Handle, out: Array, count: Out<u32>, cursor: u64
     ) {
-        let gpu = call.gpu(device)?;
+        let gpu = gpu_with_rows(&call, device)?;
         if out.is_null() {
             count.set(ROW_CAPACITY)?;
             return Err(Error::InsufficientSize);
         }
         let capacity = count.get()?;
-        let rows = rows(&call, device, gpu, cursor)?;
+        let rows = rows(&call, gpu, cursor)?;
         count.set(rows.len() as u32)?;
         out.fill(capacity, &rows)
     }
 
     fn nvmlDeviceGetProcessesUtilizationInfo(call, device: Handle, info: Out<Info>) {
-        let gpu = call.gpu(device)?;
+        let gpu = gpu_with_rows(&call, device)?;
         let asked = info.get()?;
         if asked.version != struct_version::<Info>(1) {
             return Err(Error::ArgumentVersionMismatch);
@@ -192,10 +215,10 @@ export! {
             info.set(Info { count: ROW_CAPACITY, ..asked })?;
             return Err(Error::InsufficientSize);
         }
-        let rows: Vec<_> = rows(&call, device, gpu, asked.cursor)?
+        let rows: Vec<_> = rows(&call, gpu, asked.cursor)?
             .into_iter()
-            .map(|Row { pid, unix_us, sm, memory, .. }| {
-                InfoRow { unix_us, pid, sm, memory, other_engines: [0; 4] }
+            .map(|Row { pid, unix_us, percent }| {
+                InfoRow { unix_us, pid, percent, jpeg_and_optical_flow: [0; 2] }
             })
             .collect();
         info.set(Info { count: rows.len() as u32, ..asked })?;

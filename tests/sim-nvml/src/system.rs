@@ -53,6 +53,7 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
         6 => c"Not Found",
         7 => c"Insufficient Size",
         9 => c"Driver Not Loaded",
+        10 => c"Timeout",
         25 => c"Argument Version Mismatch",
         _ => c"Unknown Error",
     }

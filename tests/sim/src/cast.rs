@@ -1,14 +1,17 @@
 //! Spells out a scenario's copies and bursts as single workloads, each with an identity.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use crate::cgroups::{Place, Places};
 use crate::hardware::uuid_text;
-use crate::scenario::{AllocLayout, Family, Scenario, Workload};
+use crate::scenario::{AllocLayout, Family, Scenario, Style, Workload};
 
 pub struct Role {
+    /// Its position among the roles.
+    pub number: usize,
     pub workload: Workload,
     /// The name that the scenario gave it, which its copies share.
     pub group: String,
@@ -16,20 +19,24 @@ pub struct Role {
     pub lane: usize,
     pub attributes: BTreeMap<String, String>,
     pub places: Places,
+    pub vm_id: Option<String>,
 }
 
-pub fn roles(scenario: &Scenario, rng: &mut Rng) -> Vec<Role> {
+pub fn roles(scenario: &Scenario, rng: &mut Rng) -> Vec<Arc<Role>> {
     let mut roles = Vec::new();
     let first_job = rng.usize(1_000_000..9_000_000);
     let mut add = |workload: Workload, group: &str, lane| {
         let (attributes, places) = identity(&workload, first_job + roles.len(), rng);
-        roles.push(Role {
+        let is_vm = workload.style == Style::Vm;
+        roles.push(Arc::new(Role {
+            number: roles.len(),
+            vm_id: is_vm.then(|| uuid_text(rng.u128(..).to_be_bytes())),
             workload,
             group: group.into(),
             lane,
             attributes,
             places,
-        });
+        }));
     };
     let mut lanes = 0;
     for workload in &scenario.workloads {
@@ -72,6 +79,22 @@ fn identity(workload: &Workload, job: usize, rng: &mut Rng) -> (BTreeMap<String,
         v1,
     };
     let (attributes, places) = match workload.cgroup {
+        _ if workload.style == Style::Vm => {
+            let (name, domain) = (&workload.name, job % 10_000);
+            let escaped = format!("qemu-{domain}-{name}").replace('-', "\\x2d");
+            let places = Places {
+                v2: place(
+                    "machine.slice",
+                    format!("machine-{escaped}.scope/libvirt/emulator"),
+                ),
+                v1: place(
+                    "machine",
+                    format!("qemu-{domain}-{name}.libvirt-qemu/emulator"),
+                ),
+                v1_systemd: place("system.slice/libvirtd.service", String::new()),
+            };
+            (vec![("vm.name", name.clone())], places)
+        }
         Family::K8s => {
             let pod = uuid_text(rng.u128(..).to_be_bytes());
             let slice = format!("kubepods-burstable-pod{}.slice", pod.replace('-', "_"));

@@ -5,12 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpuledger_sim_nvml::board::{self, Board, Fault, Mapping, Text};
+use gpuledger_sim_nvml::board::{self, Board, Fault, Gpu, Mapping, Text};
 use gpuledger_sim_nvml::calls;
 
 use crate::abi::Version;
 use crate::hardware::Card;
-use crate::scenario::{Effect, Scenario};
+use crate::scenario::{Effect, Kind, Scenario};
+use crate::symbols;
 
 pub fn write_proc(root: &Path, driver: &str, cards: &[Card]) -> Result<()> {
     let proc = root.join("proc/driver/nvidia");
@@ -21,7 +22,7 @@ pub fn write_proc(root: &Path, driver: &str, cards: &[Card]) -> Result<()> {
          GCC version:  gcc version 12.2.0 (Debian 12.2.0-14) \n"
     );
     fs::write(proc.join("version"), version)?;
-    for card in cards {
+    for card in cards.iter().filter(|card| card.is_listed()) {
         let (model, uuid, address) = (&card.spec.model, card.uuid_text(), card.pci_address());
         let (irq, minor) = (120 + card.index, card.minor);
         let information = format!(
@@ -47,8 +48,10 @@ pub fn install_nvml(
     let version = Version::parse(&scenario.driver)?;
     let mut image = fs::read(library).with_context(|| format!("reading {}", library.display()))?;
     for name in calls::NAMES {
-        if lacks(version, name) || scenario.nvml.missing.iter().any(|missing| missing == name) {
-            hide_symbol(&mut image, name);
+        if symbols::lacks(version, name)
+            || scenario.nvml.missing.iter().any(|missing| missing == name)
+        {
+            symbols::hide(&mut image, name);
         }
     }
     let directory = root.join("usr/lib/x86_64-linux-gnu");
@@ -58,39 +61,17 @@ pub fn install_nvml(
     Ok(Mapping::create(&directory.join(board::FILE_NAME), fill)?)
 }
 
-fn lacks(version: Version, symbol: &str) -> bool {
-    match symbol {
-        "nvmlDeviceGetProcessesUtilizationInfo" => version.0 < 550,
-        "nvmlDeviceGetMemoryInfo_v2" => version.0 < 510,
-        _ if symbol.ends_with("Processes_v3") => version.0 < 510 || version == Version(535, 98),
-        _ => false,
-    }
-}
-
-/// Misspells the name in the string table, so that the loader's comparison fails.
-fn hide_symbol(image: &mut [u8], name: &str) {
-    let entry = format!("\0{name}\0");
-    while let Some(at) = memchr::memmem::find(image, entry.as_bytes()) {
-        image[at + 1] = b'_';
-    }
-}
-
 fn describe(board: &mut Board, scenario: &Scenario, version: Version, cards: &[Card]) {
     board.driver_version = Text::new(&scenario.driver);
-    board.wide_rows = (Version(535, 43)..=Version(535, 86))
+    board.driver = [version.0, version.1];
+    board.wide_v2_rows = scenario.nvml.wide_v2_rows.into();
+    board.wide_v3_rows = (Version(535, 43)..=Version(535, 86))
         .contains(&version)
         .into();
     board.quiet_when_idle = scenario.nvml.quiet_when_idle.into();
-    board.gpu_count = cards.len() as u32;
+    board.gpu_count = cards.iter().filter(|card| card.is_listed()).count() as u32;
     for card in cards {
-        let gpu = &mut board.gpus[card.index as usize];
-        gpu.name = Text::new(&card.spec.model);
-        gpu.uuid = Text::new(&card.uuid_text());
-        gpu.minor = card.minor;
-        gpu.bus = card.bus.into();
-        gpu.pci_device_id = card.spec.pci_device_id.into();
-        gpu.memory_total = card.spec.memory_mib << 20;
-        gpu.memory_reserved = card.spec.reserved_mib << 20;
+        describe_card(&mut board.gpus[card.index as usize], card, version);
     }
     board.fault_count = scenario.nvml.faults.len() as u32;
     let micros = |time: Duration| time.as_micros() as i64;
@@ -107,5 +88,36 @@ fn describe(board: &mut Board, scenario: &Scenario, version: Version, cards: &[C
             from_us: fault.from.map_or(i64::MIN, micros),
             until_us: fault.until.map_or(i64::MAX, micros),
         };
+    }
+}
+
+fn describe_card(gpu: &mut Gpu, card: &Card, version: Version) {
+    let spec = &card.spec;
+    gpu.name = Text::new(&spec.model);
+    gpu.uuid = Text::new(&card.uuid_text());
+    gpu.index = card.index;
+    gpu.minor = card.minor;
+    gpu.bus = card.bus.into();
+    gpu.pci_device_id = spec.pci_device_id.into();
+    gpu.memory_total = spec.memory_mib << 20;
+    gpu.memory_reserved = spec.reserved_mib << 20;
+    gpu.sample_period_us = spec.sample_period.as_micros() as u32;
+    gpu.has_process_rows = spec.process_rows.into();
+    gpu.has_process_memory = spec.process_memory.into();
+    let can_have_gpm =
+        spec.kind == Kind::Datacenter && !symbols::lacks(version, "nvmlGpmSampleGet");
+    gpu.has_gpm = (spec.gpm && can_have_gpm).into();
+    gpu.gpm_missing = spec.gpm_missing.iter().fold(0, |mask, id| mask | 1 << id);
+    gpu.mig_device_count = spec.instances.len() as u32;
+    for (position, (device, plan)) in gpu.mig_devices.iter_mut().zip(&spec.instances).enumerate() {
+        device.name = Text::new(&format!("{} MIG {}", spec.model, plan.profile.text));
+        device.uuid = Text::new(&card.instance_uuid_text(position));
+        device.slot = plan.slot;
+        device.gpu_instance = plan.id;
+        device.compute_instance = plan.compute_id;
+        device.slices = plan.profile.slices;
+        device.compute_slices = plan.profile.compute_slices;
+        device.memory_total = plan.memory_bytes();
+        device.memory_overhead = plan.overhead_mib << 20;
     }
 }

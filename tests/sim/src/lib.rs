@@ -15,10 +15,13 @@ mod driver;
 mod hardware;
 mod installation;
 pub mod janitor;
+mod outcome;
 mod process;
 pub mod program;
 pub mod scenario;
 mod simulation;
+mod symbols;
+mod sysfs;
 pub mod truth;
 
 pub use devices::Devices;

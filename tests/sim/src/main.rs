@@ -12,7 +12,7 @@ use humantime_serde::re::humantime::parse_duration;
 /// A simulated NVIDIA driver and its workloads
 #[derive(Parser)]
 enum Command {
-    /// Serve a scenario, print the driver root on stderr, play it, and print the truth as JSON
+    /// Serve a scenario, print the driver and host roots on stderr, play it, and print the truth as JSON
     Play {
         scenario: PathBuf,
         #[arg(long, value_enum, default_value = "fuse")]
@@ -27,7 +27,11 @@ enum Command {
     /// Load NVIDIA's libcuda.so.1, call cuInit(0) and print its result
     Cuinit { library: PathBuf },
     #[command(hide = true)]
-    Workload,
+    Workload {
+        /// Only for those who read its command line
+        #[arg(allow_hyphen_values = true)]
+        disguise: Vec<String>,
+    },
     #[command(hide = true)]
     Janitor { chores: String },
 }
@@ -50,7 +54,7 @@ fn main() -> Result<()> {
             play(&Scenario::load(scenario)?, &parts, devices, wait)
         }
         Command::Cuinit { library } => cuinit(&library),
-        Command::Workload => program::run(),
+        Command::Workload { .. } => program::run(),
         Command::Janitor { chores } => janitor::run(&chores),
     }
 }
@@ -58,6 +62,7 @@ fn main() -> Result<()> {
 fn play(scenario: &Scenario, parts: &Parts, devices: Devices, wait: Duration) -> Result<()> {
     let simulation = Simulation::start(scenario, parts, devices)?;
     eprintln!("driver root: {}", simulation.driver_root().display());
+    eprintln!("host root: {}", simulation.host_root().display());
     std::thread::sleep(wait);
     println!("{}", serde_json::to_string_pretty(&simulation.try_play()?)?);
     std::thread::sleep(wait);

@@ -17,11 +17,12 @@ pub struct Process(Child);
 
 impl Process {
     /// Joins the cgroups before `exec`, as a container runtime does, then waits for its plan.
-    pub fn spawn(binary: &Path, cgroups: &[File]) -> Result<Self> {
+    pub fn spawn(binary: &Path, arguments: &[String], cgroups: &[File]) -> Result<Self> {
         let descriptors: Vec<_> = cgroups.iter().map(File::as_raw_fd).collect();
         let mut command = Command::new(binary);
         command
             .arg("workload")
+            .args(arguments)
             .env_clear()
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,13 +15,18 @@ use fastrand::Rng;
 use crate::cast::{self, Role};
 use crate::cgroups::Cgroups;
 use crate::devices::{Devices, Server};
-use crate::driver::{Driver, Record, Shared, Tenant};
+use crate::driver::{Driver, Shared};
 use crate::hardware::{self, Card};
 use crate::janitor::{Chores, Janitor};
 use crate::process::Process;
 use crate::program::{Plan, sleep_until};
+use crate::scenario::Mps;
 use crate::truth::{self, Truth};
-use crate::{Scenario, installation};
+use crate::{Scenario, installation, outcome, sysfs};
+
+/// The kernel names a process after the file that it executes, cut to 15 bytes.
+const MPS_SERVER: &str = "nvidia-cuda-mps-server";
+const QEMU: &str = "qemu-system-x86_64";
 
 /// The built files that a simulation needs.
 #[derive(Clone, Debug)]
@@ -38,12 +43,12 @@ pub struct Simulation {
     /// The processes that were already running, by role; `None` once played.
     early: Mutex<Option<BTreeMap<usize, Vec<Process>>>>,
     _server: Server,
-    _sampler: Sender<()>,
+    sampler: Sender<()>,
     _janitor: Janitor,
     driver: Shared,
     release: String,
     cards: Vec<Card>,
-    roles: Vec<Role>,
+    roles: Vec<Arc<Role>>,
     cgroups: Cgroups,
     binary: PathBuf,
     driver_root: PathBuf,
@@ -75,6 +80,15 @@ impl Simulation {
 
         fs::create_dir_all(&dev)?;
         fs::create_dir(&host_root)?;
+        sysfs::write(&host_root, &cards)?;
+        let programs = driver_root.join("usr/bin");
+        fs::create_dir_all(&programs)?;
+        for name in [MPS_SERVER, QEMU] {
+            symlink(
+                std::path::absolute(&parts.workload_binary)?,
+                programs.join(name),
+            )?;
+        }
         installation::write_proc(&driver_root, &scenario.driver, &cards)?;
         let board =
             installation::install_nvml(&driver_root, &parts.nvml_library, scenario, &cards)?;
@@ -82,7 +96,7 @@ impl Simulation {
         let mut simulation = Self {
             early: Mutex::default(),
             _server: Server::start(devices, &dev, &cards, &driver)?,
-            _sampler: start_sampler(driver.clone()),
+            sampler: start_sampler(driver.clone()),
             _janitor: janitor,
             driver,
             release: scenario.driver.clone(),
@@ -93,6 +107,10 @@ impl Simulation {
             driver_root,
             host_root,
         };
+        simulation
+            .roles
+            .iter()
+            .for_each(|role| simulation.driver.lock().expect(role));
         simulation.early = Mutex::new(Some(simulation.launch_early()?));
         Ok(simulation)
     }
@@ -102,7 +120,7 @@ impl Simulation {
         &self.driver_root
     }
 
-    /// An empty directory.
+    /// Holds the cards' part of `sys/`, and `dev/vfio/` if there are virtual machines.
     pub fn host_root(&self) -> &Path {
         &self.host_root
     }
@@ -112,8 +130,8 @@ impl Simulation {
         self.driver.lock().nvml_calls()
     }
 
-    /// Time zero is now. Returns when all workloads have ended and their last sample is in; the
-    /// driver goes on being served.
+    /// Time zero is now. Returns when all workloads have ended, all changes are made and the last
+    /// sample is in; the driver goes on being served.
     ///
     /// # Panics
     /// Where [`try_play`](Self::try_play) fails.
@@ -127,15 +145,17 @@ impl Simulation {
         let early = self.early.lock().ok().and_then(|mut early| early.take());
         let mut early = early.context("a simulation plays once")?;
         let mut lanes = BTreeMap::<_, Vec<_>>::new();
-        for (role, Role { lane, .. }) in self.roles.iter().enumerate() {
+        for role in &self.roles {
             lanes
-                .entry(lane)
+                .entry(role.lane)
                 .or_default()
-                .push((role, early.remove(&role)));
+                .push((role.number, early.remove(&role.number)));
         }
 
         self.driver.lock().begin_play();
         let zero = Instant::now();
+        // The first change may be due before the next sample.
+        self.sampler.send(()).context("the sampler has stopped")?;
         let mut ended = BTreeMap::new();
         thread::scope(|scope| {
             let run = |(role, early): (usize, _)| {
@@ -151,6 +171,8 @@ impl Simulation {
             anyhow::Ok(())
         })?;
 
+        let changes = self.cards.iter().map(|card| card.spec.settles());
+        sleep_until(zero + changes.max().unwrap_or_default());
         let deadline = Instant::now() + Duration::from_secs(30);
         while self.driver.lock().tenants_have_files() {
             ensure!(
@@ -162,48 +184,73 @@ impl Simulation {
         let periods = self.cards.iter().map(|card| card.spec.sample_period);
         thread::sleep(periods.max().unwrap_or_default());
         let record = self.driver.lock().end_play();
-        Ok(self.truth(record, ended))
+        Ok(outcome::truth(&self.cards, &self.roles, record, ended))
     }
 
     fn launch_early(&self) -> Result<BTreeMap<usize, Vec<Process>>> {
         let mut early = BTreeMap::new();
-        for (role, Role { workload, .. }) in self.roles.iter().enumerate() {
+        for role in &self.roles {
+            let workload = &role.workload;
             if workload.already_running {
                 let mut processes = self.launch(role)?;
                 let held = processes.iter_mut().try_for_each(Process::await_signal);
                 held.with_context(|| workload.name.clone())?;
-                early.insert(role, processes);
+                early.insert(role.number, processes);
             }
         }
         Ok(early)
     }
 
-    fn launch(&self, role: usize) -> Result<Vec<Process>> {
-        let Role {
-            workload, places, ..
-        } = &self.roles[role];
-        let cgroups = self.cgroups.create(places)?;
-        let plan = Plan {
-            dev: self.driver_root.join("dev"),
-            driver: self.release.clone(),
-            gpus: self
-                .cards
-                .iter()
-                .map(|card| (card.gpu_id(), card.uuid))
-                .collect(),
-            workload: workload.clone(),
-        };
-        let tenant = Tenant {
-            role,
-            demand: workload.busy / workload.processes as f64,
+    fn launch(&self, role: &Arc<Role>) -> Result<Vec<Process>> {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !self.driver.lock().is_ready_for(role) {
+            ensure!(Instant::now() < deadline, "its MIG instance was never made");
+            thread::sleep(Duration::from_millis(1));
+        }
+        let cgroups = self.cgroups.create(&role.places)?;
+        let plan = self.plan(role)?;
+        let disguised = |name| self.driver_root.join("usr/bin").join(name);
+        let (binary, arguments) = match (&role.vm_id, role.workload.mps) {
+            (Some(id), _) => {
+                let name = format!("guest={},debug-threads=on", role.workload.name);
+                (
+                    disguised(QEMU),
+                    vec!["-name".into(), name, "-uuid".into(), id.clone()],
+                )
+            }
+            (None, Some(Mps::Server)) => (disguised(MPS_SERVER), Vec::new()),
+            _ => (self.binary.clone(), Vec::new()),
         };
         let launch = |_| {
-            let mut process = Process::spawn(&self.binary, &cgroups)?;
-            self.driver.lock().admit(process.pid(), tenant);
+            let mut process = Process::spawn(&binary, &arguments, &cgroups)?;
+            self.driver.lock().admit(process.pid(), role);
             process.send_plan(&plan)?;
             Ok(process)
         };
-        (0..workload.processes).map(launch).collect()
+        (0..role.workload.processes).map(launch).collect()
+    }
+
+    fn plan(&self, role: &Role) -> Result<Plan> {
+        let mut workload = role.workload.clone();
+        let mut vfio = Vec::new();
+        for gpu in &mut workload.gpus {
+            if role.vm_id.is_some() {
+                let group = self.cards[*gpu].vfio_group(role.number);
+                vfio.push(sysfs::vfio_file(&self.host_root, group)?);
+            }
+            *gpu = self.cards[..*gpu]
+                .iter()
+                .filter(|card| card.is_listed())
+                .count();
+        }
+        let listed = self.cards.iter().filter(|card| card.is_listed());
+        Ok(Plan {
+            dev: self.driver_root.join("dev"),
+            driver: self.release.clone(),
+            gpus: listed.map(|card| (card.gpu_id(), card.uuid)).collect(),
+            vfio,
+            workload,
+        })
     }
 
     /// One workload, from its start to the removal of its cgroup.
@@ -219,74 +266,26 @@ impl Simulation {
                 .iter_mut()
                 .try_for_each(Process::resume)
                 .map(|()| early)?,
-            None => self.launch(role)?,
+            None => self.launch(&self.roles[role])?,
         };
         let mut ended = Vec::new();
         for mut process in processes {
             ended.push(process.wait()?);
             self.driver.lock().forget(process.pid());
         }
+        self.driver.lock().dismiss(&self.roles[role]);
         self.cgroups.remove(&self.roles[role].places)?;
         Ok(ended)
     }
-
-    fn truth(&self, mut record: Record, ended: BTreeMap<usize, Vec<truth::Process>>) -> Truth {
-        let books = || self.cards.iter().zip(&record.books);
-        let gpus = books().map(|(card, books)| {
-            let active_joules = books.busy_seconds * (card.spec.busy_watts - card.spec.idle_watts);
-            truth::Gpu {
-                uuid: card.uuid_text(),
-                model: card.spec.model.clone(),
-                index: card.index,
-                minor: card.minor,
-                instance: card.instance,
-                busy_seconds: books.busy_seconds,
-                sampled_busy_seconds: books.sampled_busy_seconds,
-                idle_watts: card.spec.idle_watts,
-                active_joules,
-                energy_joules: active_joules + card.spec.idle_watts * record.seconds,
-            }
-        });
-        let workloads = ended.into_iter().map(|(role, processes)| {
-            let Role {
-                workload,
-                group,
-                attributes,
-                ..
-            } = &self.roles[role];
-            let used = books().filter_map(|(card, books)| {
-                books
-                    .usage
-                    .get(&role)
-                    .map(|usage| (card.uuid_text(), usage.clone()))
-            });
-            truth::Workload {
-                name: workload.name.clone(),
-                group: group.clone(),
-                style: workload.style,
-                attributes: attributes.clone(),
-                processes,
-                calls: record.calls.remove(&role).unwrap_or_default(),
-                gpus: used.collect(),
-            }
-        });
-        Truth {
-            started_unix_us: record.started_unix_us,
-            seconds: record.seconds,
-            gpus: gpus.collect(),
-            workloads: workloads.collect(),
-            nvml_calls: self.nvml_calls(),
-        }
-    }
 }
 
-/// Takes samples on time until the sender is dropped.
+/// Takes samples and makes changes on time, until the sender is dropped. A message wakes it.
 fn start_sampler(driver: Shared) -> Sender<()> {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {
         loop {
             let wait = driver.lock().tick();
-            if receiver.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
+            if receiver.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected) {
                 break;
             }
         }

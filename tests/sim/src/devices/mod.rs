@@ -50,7 +50,11 @@ impl Server {
             file("nvidiactl".into(), Node::Control, Some(255)),
             file("nvidia-uvm".into(), Node::Uvm, None),
         ];
-        for (gpu, Card { minor, .. }) in cards.iter().enumerate() {
+        for (gpu, Card { minor, .. }) in cards
+            .iter()
+            .enumerate()
+            .filter(|(_, card)| card.is_listed())
+        {
             files.push(file(format!("nvidia{minor}"), Node::Gpu(gpu), Some(*minor)));
         }
         let mut server = Self::default();

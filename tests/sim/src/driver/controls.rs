@@ -13,6 +13,10 @@ impl Driver {
     pub(super) fn control(&mut self, call: &mut Ioctl) -> Result<(), u32> {
         self.objects
             .get(call.data.at(CLIENT), call.data.at(OBJECT))?;
+        // The library makes this call before it reads GPM's counters.
+        if call.data.at::<u32>(COMMAND) == GET_ATTACHED_IDS {
+            self.advance();
+        }
         let (address, size) = (call.data.at(PARAMS), call.data.at::<u32>(PARAMS_SIZE));
         if size > MAX_PARAMS {
             return Err(NV_ERR_NOT_SUPPORTED);
@@ -50,8 +54,7 @@ impl Driver {
 
     fn command(&self, command: u32, params: &mut [u8]) -> Result<(), u32> {
         let card = |id: u32| {
-            self.cards
-                .iter()
+            self.listed()
                 .find(|card| card.gpu_id() == id)
                 .ok_or(NV_ERR_INVALID_ARGUMENT)
         };
@@ -59,7 +62,7 @@ impl Driver {
             (GET_ATTACHED_IDS, 128) | (GET_PROBED_IDS, 256 | 384) => {
                 let lists = params.len().min(256);
                 params[..lists].fill(NO_GPU as u8);
-                let mut cards: Vec<_> = self.cards.iter().collect();
+                let mut cards: Vec<_> = self.listed().collect();
                 cards.sort_by_key(|card| card.instance);
                 for (slot, card) in cards.into_iter().enumerate() {
                     params.put(4 * slot, card.gpu_id());

@@ -76,11 +76,11 @@ impl Driver {
     }
 
     fn card_info(&self, data: &mut [u8]) -> Result<(), Errno> {
-        if data.len() / card::SIZE < self.cards.len() {
+        if data.len() / card::SIZE < self.listed().count() {
             return Err(Errno::EINVAL);
         }
         data.fill(0);
-        let mut cards: Vec<_> = self.cards.iter().collect();
+        let mut cards: Vec<_> = self.listed().collect();
         cards.sort_by_key(|card| card.minor);
         for (entry, card) in data.chunks_exact_mut(card::SIZE).zip(cards) {
             entry.put(card::VALID, 1u8);
@@ -116,7 +116,10 @@ impl Driver {
         };
         if class == NV01_DEVICE_0 {
             let instance: u32 = params(4)?.at(0);
-            let gpu = self.cards.iter().position(|card| card.instance == instance);
+            let gpu = self
+                .cards
+                .iter()
+                .position(|card| card.is_listed() && card.instance == instance);
             new.gpu = Some(gpu.ok_or(NV_ERR_INVALID_ARGUMENT)?);
         } else if class == NV01_MEMORY_LOCAL_USER {
             new.bytes = params(MEMORY_SIZE + 8)?.at(MEMORY_SIZE);

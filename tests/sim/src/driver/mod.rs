@@ -2,31 +2,38 @@
 
 mod caller;
 mod controls;
+mod defaults;
+mod device;
 mod engine;
 mod escapes;
+mod gauges;
+mod holder;
+mod instances;
 mod objects;
 mod publish;
+mod timeline;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
 use gpuledger_sim_nvml::board::Mapping;
-use gpuledger_sim_nvml::calls;
 use nix::errno::Errno;
 
 pub use self::caller::Caller;
-pub use self::engine::Books;
-use self::engine::{Engine, Holder};
+use self::device::Device;
+pub use self::engine::{Books, Sight};
+pub use self::instances::Life;
 use self::objects::Objects;
+use self::timeline::Clock;
+pub use self::timeline::Record;
 use crate::abi::status::{self, NV_ERR_INVALID_DEVICE, NV_OK};
 use crate::abi::{Fields, Script, Version, escape, uvm};
+use crate::cast::Role;
 use crate::hardware::Card;
 use crate::scenario::Scenario;
-use crate::truth::Calls;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Node {
@@ -56,34 +63,11 @@ pub struct Answer {
     pub delay: Duration,
 }
 
-/// A process that the scenario started.
-#[derive(Clone, Copy)]
-pub struct Tenant {
-    pub role: usize,
-    /// The share of a GPU that it wants while it has a context there.
-    pub demand: f64,
-}
-
 struct OpenFile {
     node: Node,
     pid: u32,
-    tenant: Option<Tenant>,
+    tenant: Option<Arc<Role>>,
     script: Option<Script>,
-}
-
-struct Clock {
-    start: Instant,
-    start_unix: Duration,
-}
-
-impl Clock {
-    fn now(&self) -> Duration {
-        self.start.elapsed()
-    }
-
-    fn unix_us(&self, time: Duration) -> u64 {
-        (self.start_unix + time).as_micros() as u64
-    }
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -94,28 +78,20 @@ struct CallKey {
     error: Option<String>,
 }
 
-/// What the driver saw during a play.
-pub struct Record {
-    pub started_unix_us: u64,
-    pub seconds: f64,
-    /// By GPU.
-    pub books: Vec<Books>,
-    /// By role.
-    pub calls: BTreeMap<usize, Vec<Calls>>,
-}
-
 pub struct Driver {
     release: String,
     version: Version,
     cards: Vec<Card>,
-    engines: Vec<Engine>,
+    devices: Vec<Device>,
     board: Mapping,
     clock: Clock,
-    zero: Duration,
     objects: Objects,
     files: HashMap<u64, OpenFile>,
     files_opened: u64,
-    tenants: HashMap<u32, Tenant>,
+    /// The processes that the scenario started, by pid.
+    tenants: HashMap<u32, Arc<Role>>,
+    /// The GPU, the MIG instance and the role of each workload that has yet to end in one.
+    expected: Vec<(usize, String, usize)>,
     calls: BTreeMap<CallKey, u64>,
 }
 
@@ -136,35 +112,45 @@ impl Driver {
         board: Mapping,
         rng: &mut Rng,
     ) -> Result<Shared> {
-        let engine = |card: &Card| Engine::new(&card.spec, scenario.nvml.ownerless, rng.fork());
+        let device = |card| Device::new(card, &board, scenario.nvml.ownerless, rng.fork());
         let mut driver = Self {
             release: scenario.driver.clone(),
             version: Version::parse(&scenario.driver)?,
             cards: cards.to_vec(),
-            engines: cards.iter().map(engine).collect(),
+            devices: cards.iter().map(device).collect(),
             board,
-            clock: Clock {
-                start: Instant::now(),
-                start_unix: SystemTime::UNIX_EPOCH.elapsed()?,
-            },
-            zero: Duration::ZERO,
+            clock: Clock::start()?,
             objects: Objects::default(),
             files: HashMap::new(),
             files_opened: 0,
             tenants: HashMap::new(),
+            expected: Vec::new(),
             calls: BTreeMap::new(),
         };
         driver.take_census();
         Ok(Shared(Arc::new(Mutex::new(driver))))
     }
 
-    /// Must precede the process's first open.
-    pub fn admit(&mut self, pid: u32, tenant: Tenant) {
-        self.tenants.insert(pid, tenant);
+    fn listed(&self) -> impl Iterator<Item = &Card> {
+        self.cards.iter().filter(|card| card.is_listed())
+    }
+
+    /// Must precede the process's first open. A virtual machine has its GPUs from now on.
+    pub fn admit(&mut self, pid: u32, role: &Arc<Role>) {
+        self.tenants.insert(pid, role.clone());
+        if role.vm_id.is_some() {
+            self.take_census();
+        }
     }
 
     pub fn forget(&mut self, pid: u32) {
-        self.tenants.remove(&pid);
+        if self
+            .tenants
+            .remove(&pid)
+            .is_some_and(|role| role.vm_id.is_some())
+        {
+            self.take_census();
+        }
     }
 
     /// The kernel reports a close some time after the process has gone.
@@ -179,7 +165,7 @@ impl Driver {
         } else {
             caller.process().unwrap_or(caller.0)
         };
-        let tenant = self.tenants.get(&pid).copied();
+        let tenant = self.tenants.get(&pid).cloned();
         self.files_opened += 1;
         self.files.insert(
             self.files_opened,
@@ -218,14 +204,15 @@ impl Driver {
                 delay: Duration::ZERO,
             };
         };
-        let (node, tenant, script) = (file.node, file.tenant, file.script.take());
+        let role = file.tenant.as_ref().map(|tenant| tenant.number);
+        let (node, script) = (file.node, file.script.take());
         let script = script.unwrap_or_default();
         let outcome = match (script.errno, node) {
             (Some(errno), _) => Err(Errno::from_raw(errno)),
             (None, Node::Uvm) => self.uvm(call, script.status),
             (None, _) => self.escape(node, call, script.status),
         };
-        if let Some(Tenant { role, .. }) = tenant {
+        if let Some(role) = role {
             let (operation, gpu) = match node {
                 Node::Control => (escape::name(call.number()), None),
                 Node::Gpu(gpu) => (escape::name(call.number()), Some(gpu)),
@@ -259,8 +246,7 @@ impl Driver {
         let params = call.caller.read(call.address, layout.size)?;
         let unknown_gpu = layout.names_gpu
             && self
-                .cards
-                .iter()
+                .listed()
                 .all(|card| card.uuid != params.at::<[u8; 16]>(0));
         let status = forced.unwrap_or(if unknown_gpu {
             NV_ERR_INVALID_DEVICE
@@ -273,97 +259,8 @@ impl Driver {
     }
 
     fn free_memory(&self, gpu: usize) -> u64 {
-        let gpu = &self.board.gpus[self.cards[gpu].index as usize];
-        gpu.memory_total
-            .saturating_sub(gpu.memory_reserved + gpu.memory_used.load(Relaxed))
-    }
-
-    /// Brings the GPUs up to the present, which it returns.
-    fn advance(&mut self) -> Duration {
-        let now = self.clock.now();
-        for (card, engine) in self.cards.iter().zip(&mut self.engines) {
-            for sample in engine.advance(now) {
-                let gpu = &self.board.gpus[card.index as usize];
-                publish::sample(gpu, &sample, self.clock.unix_us(sample.time));
-            }
-        }
-        now
-    }
-
-    /// Takes the samples that are due, and says how long it is until the next.
-    pub fn tick(&mut self) -> Duration {
-        let now = self.advance();
-        self.engines
-            .iter()
-            .map(|engine| engine.next_sample() - now)
-            .min()
-            .unwrap_or(Duration::MAX)
-    }
-
-    /// To be called whenever the objects have changed.
-    fn take_census(&mut self) {
-        self.advance();
-        let tenants: HashMap<_, _> = self
-            .files
-            .values()
-            .filter_map(|file| Some((file.pid, file.tenant?)))
-            .collect();
-        for (gpu, present) in self.objects.census(self.cards.len()).iter().enumerate() {
-            let holders = present.iter().filter(|(_, presence)| presence.has_channel);
-            let holders = holders.map(|(&pid, presence)| Holder {
-                pid,
-                role: tenants.get(&pid).map(|tenant| tenant.role),
-                demand: tenants.get(&pid).map_or(0.0, |tenant| tenant.demand),
-                bytes: presence.bytes,
-            });
-            self.engines[gpu].set_holders(holders.collect());
-            publish::processes(&self.board.gpus[self.cards[gpu].index as usize], present);
-        }
-    }
-
-    /// Makes the present time zero.
-    pub fn begin_play(&mut self) {
-        self.zero = self.advance();
-        self.board
-            .zero_us
-            .store(self.clock.unix_us(self.zero), Relaxed);
-        self.calls.clear();
-        self.engines.iter_mut().for_each(Engine::open_books);
-    }
-
-    pub fn end_play(&mut self) -> Record {
-        let seconds = (self.advance() - self.zero).as_secs_f64();
-        let mut calls = BTreeMap::<_, Vec<_>>::new();
-        for (
-            CallKey {
-                role,
-                operation,
-                gpu,
-                error,
-            },
-            count,
-        ) in std::mem::take(&mut self.calls)
-        {
-            let gpu = gpu.map(|gpu| self.cards[gpu].uuid_text());
-            calls.entry(role).or_default().push(Calls {
-                operation: operation.into(),
-                gpu,
-                error,
-                count,
-            });
-        }
-        let books = self.engines.iter_mut().map(Engine::close_books).collect();
-        Record {
-            started_unix_us: self.clock.unix_us(self.zero),
-            seconds,
-            books,
-            calls,
-        }
-    }
-
-    pub fn nvml_calls(&self) -> BTreeMap<String, u64> {
-        let counts = self.board.calls.iter().map(|count| count.load(Relaxed));
-        let named = calls::NAMES.into_iter().map(String::from).zip(counts);
-        named.filter(|(_, count)| *count > 0).collect()
+        let spec = &self.cards[gpu].spec;
+        (spec.memory_mib << 20)
+            .saturating_sub((spec.reserved_mib << 20) + self.devices[gpu].used_bytes)
     }
 }

@@ -4,6 +4,7 @@ mod bystander;
 mod client;
 mod session;
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -21,8 +22,11 @@ use crate::scenario::{Ending, Style, Workload};
 pub(crate) struct Plan {
     pub dev: PathBuf,
     pub driver: String,
-    /// The id and UUID of each GPU, in the scenario's order. The rest it asks the driver.
+    /// The id and UUID of each GPU that the driver has. The rest it asks the driver.
     pub gpus: Vec<(u32, [u8; 16])>,
+    /// The files that a virtual machine holds open.
+    pub vfio: Vec<PathBuf>,
+    /// Its `gpus` are positions in the list above.
     pub workload: Workload,
 }
 
@@ -30,16 +34,18 @@ pub(crate) struct Plan {
 pub fn run() -> Result<()> {
     let plan: Plan = serde_json::from_str(&read_line()?)?;
     let workload = &plan.workload;
-    let mut session = match workload.style {
-        Style::Bystander => None,
-        _ => Some(Session::open(&plan)?),
-    };
+    let open = |path| File::options().read(true).write(true).open(path);
+    let _groups = plan.vfio.iter().map(open).collect::<io::Result<Vec<_>>>()?;
+    let session = workload.style.calls_driver().then(|| Session::open(&plan));
+    let mut session = session.transpose()?;
     if workload.already_running {
         signal_parent()?;
         read_line()?;
     }
     let zero = Instant::now();
-    work(workload, session.as_mut(), zero)?;
+    if workload.style != Style::Vm {
+        work(workload, session.as_mut(), zero)?;
+    }
     if let Some(session) = &mut session
         && (workload.release_after.is_some() || workload.teardown && workload.signal.is_none())
     {

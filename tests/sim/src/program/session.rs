@@ -38,7 +38,7 @@ pub struct Session<'a> {
     plan: &'a Plan,
     version: Version,
     client: Client,
-    /// All of the machine's, in the scenario's order.
+    /// All of the machine's, in the plan's order.
     gpus: Vec<Gpu>,
     uvm: Option<File>,
     holdings: Vec<Holding>,
@@ -81,7 +81,7 @@ impl<'a> Session<'a> {
                 entry.context("a card is missing")?.at(card::MINOR),
             )?;
         }
-        if plan.workload.style == Style::Cuda {
+        if plan.workload.style.computes() {
             session.start_uvm()?;
         }
         if plan.workload.style != Style::Monitor {
@@ -169,17 +169,19 @@ impl<'a> Session<'a> {
         let group = self
             .client
             .alloc(device, KEPLER_CHANNEL_GROUP_A, &mut params)?;
-        let engine = if self.uvm.is_some() {
-            HOPPER_COMPUTE_A
-        } else {
-            HOPPER_A
-        };
+        let style = self.plan.workload.style;
+        let engines = [
+            (style.computes(), HOPPER_COMPUTE_A),
+            (style.draws(), HOPPER_A),
+        ];
         let mut channels = Vec::new();
         for _ in 0..CHANNELS {
             let channel = self
                 .client
                 .alloc(group, HOPPER_CHANNEL_GPFIFO_A, &mut [0; 368])?;
-            self.client.alloc(channel, engine, &mut [])?;
+            for (_, engine) in engines.into_iter().filter(|(is_used, _)| *is_used) {
+                self.client.alloc(channel, engine, &mut [])?;
+            }
             self.uvm(UVM_REGISTER_CHANNEL, gpu, &[fd, client, channel])?;
             channels.push(channel);
         }

@@ -1,8 +1,11 @@
 //! The simulator's own rules, seen from outside.
 
 mod machines;
+mod modes;
 mod nvml;
 mod scenarios;
+mod sharing;
+mod values;
 mod workloads;
 
 use gpuledger_rig::built;

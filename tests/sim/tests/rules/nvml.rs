@@ -8,7 +8,7 @@ use nvml_wrapper::error::NvmlError;
 
 use crate::start;
 
-fn load(simulation: &Simulation) -> Nvml {
+pub fn load(simulation: &Simulation) -> Nvml {
     let path = simulation
         .driver_root()
         .join("usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1");

@@ -4,7 +4,10 @@ use gpuledger_sim::Scenario;
 fn the_shipped_scenarios_load() {
     let directory = gpuledger_rig::workspace_root().join("tests/scenarios");
     let files = std::fs::read_dir(directory).unwrap();
-    let loaded = files.map(|file| Scenario::load(file.unwrap().path()).unwrap());
+    let files = files
+        .map(|file| file.unwrap().path())
+        .filter(|path| path.is_file());
+    let loaded = files.map(|path| Scenario::load(path).unwrap());
     assert!(loaded.count() >= 3);
 }
 
@@ -18,6 +21,25 @@ fn mistakes_are_refused_by_name() {
             "EHUH",
         ),
         ("nvml.missing = ['nvmlNothing']", "nvmlNothing"),
+        ("gpu = [{ values = { sm_hz = 1 } }]", "sm_hz"),
+        (
+            "workload = [{ name = 'a', mps = 'client' }]",
+            "no MPS server",
+        ),
+        (
+            "workload = [{ name = 'a', style = 'vm' }]",
+            "vgpu_host or passthrough",
+        ),
+        ("workload = [{ name = 'a', instance = 'b' }]", "no instance"),
+        ("workload = [{ name = 'a', duty = 0.5 }]", "needs a period"),
+        (
+            "[[gpu]]
+            instance = [
+                { name = 'a', profile = '4g.40gb', id = 1, slot = 0 },
+                { name = 'b', profile = '4g.40gb', id = 2, slot = 1 },
+            ]",
+            "no slices left",
+        ),
         ("driver = 'new'", "not a driver version"),
     ] {
         let error = format!("{:#}", Scenario::parse(text).unwrap_err());
