@@ -1,10 +1,11 @@
 //! The exported functions, by name: for counting them and for aiming faults at them.
 
-pub const NAMES: [&str; 70] = [
+pub const NAMES: [&str; 72] = [
     "nvmlInit_v2",
     "nvmlInitWithFlags",
     "nvmlShutdown",
     "nvmlSystemGetDriverVersion",
+    "nvmlSystemGetCudaDriverVersion",
     "nvmlDeviceGetCount_v2",
     "nvmlDeviceGetHandleByIndex_v2",
     "nvmlDeviceGetHandleByUUID",
@@ -32,6 +33,7 @@ pub const NAMES: [&str; 70] = [
     "nvmlDeviceGetPowerManagementLimit",
     "nvmlDeviceGetTotalEnergyConsumption",
     "nvmlDeviceGetTemperature",
+    "nvmlDeviceGetFanSpeed",
     "nvmlDeviceGetClockInfo",
     "nvmlDeviceGetCurrentClocksEventReasons",
     "nvmlDeviceGetCurrentClocksThrottleReasons",

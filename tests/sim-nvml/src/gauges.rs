@@ -77,6 +77,10 @@ export! {
         narrow(&call, device, pick(&[Key::Celsius], sensor)?, &celsius)
     }
 
+    fn nvmlDeviceGetFanSpeed(call, device: Handle, percent: Out<u32>) {
+        narrow(&call, device, Key::FanPercent, &percent)
+    }
+
     fn nvmlDeviceGetClockInfo(call, device: Handle, clock: u32, mhz: Out<u32>) {
         let clocks = [Key::GraphicsMhz, Key::SmMhz, Key::MemoryMhz, Key::VideoMhz];
         narrow(&call, device, pick(&clocks, clock)?, &mhz)

@@ -24,6 +24,15 @@ export! {
         text.fill_text(capacity, call.board.driver_version.bytes())
     }
 
+    fn nvmlSystemGetCudaDriverVersion(call, version: Out<i32>) {
+        // The first CUDA release of each major version's drivers.
+        version.set(match call.board.driver[0] {
+            580.. => 13_000,
+            525.. => 12_000,
+            _ => 11_000,
+        })
+    }
+
     fn nvmlDeviceGetCount_v2(call, count: Out<u32>) {
         count.set(call.gpus()?.len() as u32)
     }

@@ -25,6 +25,7 @@ pub enum Key {
     EnergyMj,
     Celsius,
     MemoryCelsius,
+    FanPercent,
     GraphicsMhz,
     SmMhz,
     MemoryMhz,

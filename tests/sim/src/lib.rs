@@ -18,6 +18,7 @@ pub mod janitor;
 mod outcome;
 mod process;
 pub mod program;
+pub mod recording;
 pub mod scenario;
 mod simulation;
 mod symbols;
@@ -25,6 +26,7 @@ mod sysfs;
 pub mod truth;
 
 pub use devices::Devices;
+pub use recording::Recording;
 pub use scenario::Scenario;
 pub use simulation::{Parts, Simulation};
 pub use truth::Truth;

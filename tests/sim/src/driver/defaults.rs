@@ -83,7 +83,7 @@ pub fn values(spec: &Gpus) -> BTreeMap<Key, u64> {
             (&[UTILIZATION, REMAPPING, &[Nvlinks]], &[(MigMode, 1)])
         }
         Kind::Datacenter | Kind::Passthrough => (&[], &[]),
-        Kind::Geforce => (&[ECC, REMAPPING, DATACENTER_ONLY], &[]),
+        Kind::Geforce => (&[ECC, REMAPPING, DATACENTER_ONLY], &[(FanPercent, 30)]),
         Kind::Unified => (&[ECC, REMAPPING, DATACENTER_ONLY, &[MemoryUsedBytes]], &[]),
         Kind::VgpuHost => (&[], &[(Virtualization, 3)]),
         Kind::VgpuGuest => (

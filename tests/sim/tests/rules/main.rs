@@ -3,6 +3,7 @@
 mod machines;
 mod modes;
 mod nvml;
+mod recordings;
 mod scenarios;
 mod sharing;
 mod values;
