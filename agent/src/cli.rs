@@ -41,7 +41,7 @@ pub struct Run {
     /// Where the driver's dev/, proc/driver/ and usr/lib*/ are
     #[arg(long, value_name = "DIR", default_value = "/")]
     pub driver_root: PathBuf,
-    /// Where the host's etc/ is
+    /// Where the host's etc/, sys/ and dev/vfio/ are
     #[arg(long, value_name = "DIR", default_value = "/", value_parser = directory)]
     pub host_root: PathBuf,
     /// How often metrics are exported [default: OTEL_METRIC_EXPORT_INTERVAL, else 10s]
@@ -53,6 +53,15 @@ pub struct Run {
     /// Stop after this long
     #[arg(long, value_name = "TIME", value_parser = duration, allow_hyphen_values = true)]
     pub duration: Option<Duration>,
+    /// How long a workload must hold a GPU without work for that to count as idle time
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration, allow_hyphen_values = true)]
+    pub idle_after: Duration,
+    /// Leave the GPUs' performance counters (GPM) alone; MIG then has no busy time
+    #[arg(long)]
+    pub no_gpm: bool,
+    /// Save all that the accounts are made from in this new file, to replay a fault
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
 }
 
 #[derive(Args)]

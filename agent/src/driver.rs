@@ -129,20 +129,12 @@ impl DriverRoot {
                 .into(),
             index: None,
             minor: field("Device Minor:").and_then(|minor| minor.parse().ok()),
-            pci: field("Bus Location:").and_then(pci_address),
+            pci: field("Bus Location:").and_then(PciAddress::parse),
             model: field("Model:").map(str::to_owned),
             driver_version: self.version(),
+            numa_node: None,
         })
     }
-}
-
-fn pci_address(text: &str) -> Option<PciAddress> {
-    let mut parts = text.split([':', '.']);
-    Some(PciAddress {
-        domain: u32::from_str_radix(parts.next()?, 16).ok()?,
-        bus: u8::from_str_radix(parts.next()?, 16).ok()?,
-        device: u8::from_str_radix(parts.next()?, 16).ok()?,
-    })
 }
 
 /// A container has its own nodes for the same devices, so a device is known by its number.

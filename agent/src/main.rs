@@ -1,7 +1,7 @@
 //! gpuledger: which workload held each NVIDIA GPU, and how much of it that workload used.
 //!
-//! The sources (`probes`, `nvml`, `processes`) yield `observation`s, the `ledger` books them, and
-//! `export` sends the results. `run` is the loop that joins them.
+//! The sources (`probes`, `nvml`, `processes`, `host`) yield `observation`s, the `ledger` books
+//! them, and `export` sends the results. `run` is the loop that joins them.
 
 mod backoff;
 mod cli;
@@ -9,6 +9,7 @@ mod clock;
 mod driver;
 mod export;
 mod health;
+mod host;
 mod identity;
 mod ledger;
 mod logging;

@@ -1,12 +1,22 @@
 //! Processes as `/proc` shows them: those that the probes did not see begin, or did not see end.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use procfs::{ProcError, process::Process};
+use gpuledger_ebpf::FileId;
+use procfs::{
+    ProcError,
+    process::{Process, StatFlags},
+};
 
 use crate::{
     driver::{DriverFiles, file_id},
-    identity::{self, Identity, printable},
+    identity::{self, Identity, Membership, printable},
     observation::{Fact, ProcessId},
 };
 
@@ -77,9 +87,7 @@ pub fn look_up(pid: u32) -> Option<Found> {
     if [stat.pid, stat.ppid].contains(&std::process::id().cast_signed()) {
         return None;
     }
-    let mut cgroups = Vec::new();
-    std::io::Read::read_to_end(&mut process.open_relative("cgroup").ok()?, &mut cgroups).ok()?;
-    let memberships = identity::parse_memberships(&String::from_utf8_lossy(&cgroups)).ok()?;
+    let memberships = read_memberships(&process)?;
     Some(Found {
         id: ProcessId {
             pid,
@@ -90,34 +98,57 @@ pub fn look_up(pid: u32) -> Option<Found> {
     })
 }
 
-pub fn has_open(pid: u32, files: &DriverFiles) -> bool {
-    // The name comes first because a stat can hang, on a file of a dead network mount.
-    let has_their_name = |path: &PathBuf| {
-        let target = fs::read_link(path).unwrap_or_default();
-        target
-            .file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
-            && target
-                .parent()
-                .is_some_and(|directory| directory.ends_with("dev"))
-    };
+fn read_memberships(process: &Process) -> Option<Vec<Membership>> {
+    let mut cgroups = Vec::with_capacity(4096);
+    std::io::Read::read_to_end(&mut process.open_relative("cgroup").ok()?, &mut cgroups).ok()?;
+    identity::parse_memberships(&String::from_utf8_lossy(&cgroups)).ok()
+}
+
+/// The cgroups of a process that is not on its way out: v1 shows those as in the root.
+pub fn memberships(id: ProcessId) -> Option<Vec<Membership>> {
+    let process = open(id.pid).ok()?;
+    let memberships = read_memberships(&process)?;
+    let stat = process.stat().ok()?;
+    let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
+    (stat.starttime == id.start_ticks && !is_exiting).then_some(memberships)
+}
+
+/// The open files whose paths are wanted, each with its link under `/proc`.
+pub fn open_files(
+    pid: u32,
+    is_wanted: fn(&Path) -> bool,
+) -> impl Iterator<Item = (FileId, PathBuf)> {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
         .into_iter()
         .flatten()
         .flatten();
+    // The name comes first because a stat can hang, on a file of a dead network mount.
     descriptors
         .map(|descriptor| descriptor.path())
-        .filter(has_their_name)
-        .any(|path| {
-            fs::metadata(path).is_ok_and(|metadata| files.contains_key(&file_id(&metadata)))
-        })
+        .filter(move |link| fs::read_link(link).is_ok_and(|target| is_wanted(&target)))
+        .filter_map(|link| Some((file_id(&fs::metadata(&link).ok()?), link)))
+}
+
+pub fn has_open(pid: u32, files: &DriverFiles) -> bool {
+    let has_their_name = |path: &Path| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
+            && path
+                .parent()
+                .is_some_and(|directory| directory.ends_with("dev"))
+    };
+    open_files(pid, has_their_name).any(|(id, _)| files.contains_key(&id))
+}
+
+pub fn pids() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The processes that have one of the driver's files open.
 pub fn scan(files: &DriverFiles) -> Vec<Found> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|&pid| has_open(pid, files))
+    pids()
+        .filter(|&pid| has_open(pid, files))
         .filter_map(look_up)
         .collect()
 }

@@ -17,6 +17,7 @@ mod signal;
 mod spans;
 mod tls;
 mod usage;
+mod words;
 
 use std::{
     path::Path,

@@ -129,13 +129,19 @@ const WORKLOAD_BYTES: usize = 256;
 impl Size for Report {
     fn bytes(&self) -> usize {
         let workloads = self.snapshot.workloads.iter().map(|totals| {
-            // Each use of a GPU has two small trees of tallies.
+            // Each use of a GPU has a few small trees and lists.
             size_of_val(totals)
                 + size_of_val(&totals.calls[..])
-                + totals.gpus.len() * 384
+                + size_of_val(&totals.gpus[..])
+                + totals.gpus.len() * 512
                 + WORKLOAD_BYTES
         });
-        1024 + self.snapshot.devices.len() * 512 + workloads.sum::<usize>()
+        let devices = self.snapshot.devices.iter().map(|device| {
+            1024 + size_of_val(&device.levels[..])
+                + size_of_val(&device.counts[..])
+                + device.instances.len() * 256
+        });
+        1024 + self.snapshot.ports.len() * 512 + devices.chain(workloads).sum::<usize>()
     }
 }
 
@@ -168,7 +174,7 @@ mod tests {
     };
 
     fn report() -> Arc<Report> {
-        let snapshot = Ledger::new(Moment(0)).snapshot();
+        let snapshot = Ledger::new(Moment(0), std::time::Duration::ZERO).snapshot();
         Arc::new(Report {
             snapshot,
             health: Health::default(),

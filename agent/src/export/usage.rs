@@ -13,12 +13,12 @@ use opentelemetry_sdk::{
 
 use super::{
     Context,
-    catalogue::{self as names, integer, joules, seconds},
+    catalogue::{self as names, byte_seconds, integer, joules, seconds},
     resource,
 };
 use crate::{
     clock::WallClock,
-    ledger::{Usage, UsageAmounts, Used},
+    ledger::{Billed, Usage, UsageAmounts, Used},
 };
 
 const NAME: &str = "gpuledger.usage";
@@ -71,6 +71,20 @@ pub fn amounts(
         .filter_map(|(metric, amount)| Some((metric.name, amount?)))
 }
 
+fn billed_amounts(billed: Billed) -> impl Iterator<Item = (&'static str, Amount)> {
+    let amounts = [
+        (names::SHARE_TIME, Some(seconds(billed.share_nanos))),
+        (names::IDLE_TIME, billed.idle_nanos.map(seconds)),
+        (
+            names::MEMORY_TIME,
+            billed.memory_kibibyte_seconds.map(byte_seconds),
+        ),
+    ];
+    amounts
+        .into_iter()
+        .filter_map(|(metric, amount)| Some((metric.name, Amount::Real(amount?))))
+}
+
 /// The SDK makes log records only through a logger. This one has nowhere to send them.
 pub fn record_maker() -> SdkLogger {
     SdkLoggerProvider::builder()
@@ -102,6 +116,7 @@ pub fn encode<'a>(
 fn event(context: &Context, Record { usage, clock }: &Record) -> SdkLogRecord {
     let UsageAmounts {
         used,
+        billed,
         calls,
         call_time,
     } = usage.amounts;
@@ -125,10 +140,12 @@ fn event(context: &Context, Record { usage, clock }: &Record) -> SdkLogRecord {
     event.add_attribute("gpuledger.usage.ended", usage.ended);
     event.add_attributes(usage.gpu.as_deref().map(|gpu| (names::GPU, gpu.to_owned())));
     event.add_attributes(
-        amounts(used, calls, call_time).map(|(key, amount)| match amount {
-            Amount::Integer(value) => (key, AnyValue::Int(value)),
-            Amount::Real(value) => (key, AnyValue::Double(value)),
-        }),
+        amounts(used, calls, call_time)
+            .chain(used.iter().flat_map(|_| billed_amounts(billed)))
+            .map(|(key, amount)| match amount {
+                Amount::Integer(value) => (key, AnyValue::Int(value)),
+                Amount::Real(value) => (key, AnyValue::Double(value)),
+            }),
     );
     event
 }

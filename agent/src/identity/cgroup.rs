@@ -25,7 +25,8 @@ impl Membership {
         self.names_units() || self.has("memory") || self.has("freezer")
     }
 
-    fn has(&self, controller: &str) -> bool {
+    /// The empty name stands for cgroup v2.
+    pub fn has(&self, controller: &str) -> bool {
         self.controllers.split(',').any(|name| name == controller)
     }
 }

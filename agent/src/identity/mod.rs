@@ -7,18 +7,19 @@ mod component;
 mod tests;
 
 pub use cgroup::{Membership, identify, parse_memberships};
+use serde::{Deserialize, Serialize};
 
 /// Names longer than this are cut: whoever owns a cgroup chooses the names under it.
 const MAX_NAME_BYTES: usize = 512;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Identity {
     pub workload: Workload,
     /// A job is one workload whatever its steps, so the step describes only the process.
     pub slurm_step: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Workload {
     pub kind: Kind,
     /// What tells it from others of its kind on this host: an id, a name or a path.
@@ -27,7 +28,7 @@ pub struct Workload {
     pub slurm_job: Option<SlurmJob>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
     Container,
     SlurmJob,
@@ -36,7 +37,7 @@ pub enum Kind {
     Cgroup,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum SlurmJob {
     Id(String),
     /// The opaque id that Slurm 26.05 puts in cgroup names.

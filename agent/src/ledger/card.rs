@@ -3,10 +3,19 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    Balance, CardIndex, DeviceTotals, GpuUse, Method, Tally, Used, Utilization, WorkloadRef,
-    meter::Meter, stopwatch::Stopwatch, sum,
+    Balance, CardIndex, WallTime, WorkloadRef,
+    account::{Account, Place, Presence, Seat},
+    activity::Profiler,
+    meter::Meter,
+    stopwatch::Stopwatch,
+    stretch::{Stretch, Tenancy},
+    sum,
+    vitals::VitalSigns,
+    window::Window,
 };
-use crate::observation::{Absence, Gauges, Gpu, Known, Moment, Reading, nanos};
+use crate::observation::{
+    Absence, Gauges, Gpu, Instance, Known, Memory, Mode, Moment, Reading, nanos,
+};
 
 /// A gauge older than this is unknown, not its last value.
 const GAUGE_LIFE: Duration = Duration::from_secs(5);
@@ -14,55 +23,37 @@ const LONGEST_SAMPLE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Card {
     pub gpu: Arc<Gpu>,
-    pub accounts: BTreeMap<WorkloadRef, Account>,
+    pub is_gone: bool,
+    pub mode: Option<Mode>,
+    pub instances: BTreeMap<Arc<Instance>, (Known<Memory>, Profiler)>,
+    pub accounts: BTreeMap<Seat, Account>,
     /// Runs while anyone holds the card.
     pub occupied: Stopwatch,
+    /// Wall time is shared out up to here.
+    pub advanced: Moment,
+    pub wall: WallTime,
     pub busy: Option<Balance>,
     pub energy: Option<Balance>,
     /// The least power that the card drew while it did no work.
     pub idle_milliwatts: Option<u32>,
-    pub read_at: Option<Moment>,
     pub meter: Meter,
-    gauges: Gauges,
+    pub vitals: VitalSigns,
+    pub profiler: Profiler,
+    /// The last reading of any kind, the last that ended a stretch, and the last with busy time.
+    pub polled_at: Option<Moment>,
+    pub read_at: Option<Moment>,
+    pub busy_read_at: Option<Moment>,
+    pub gauges: Gauges,
     /// Who held the card in the stretch before the last reading.
-    pub earlier_holders: Vec<Option<WorkloadRef>>,
-    /// Held time since the last reading, of workloads whose books have been closed.
-    ended_holders_nanos: u64,
-    pub window: Window,
-    window_length: Window,
-    busy_state: Known<()>,
-    weights_state: Known<()>,
+    pub earlier_tenancies: Vec<Tenancy>,
+    /// Since the last reading, one for each place.
+    pub ended_tenancies: Vec<Tenancy>,
+    /// Nanoseconds of work, and those that it was measured over.
+    pub busy_window: Window<u64>,
+    pub window_length: Window<u64>,
+    pub busy_state: Known<()>,
+    pub rows_state: Known<()>,
     pub list_state: Known<()>,
-}
-
-#[derive(Default)]
-pub struct Account {
-    pub held: Stopwatch,
-    pub busy: Tally<Method>,
-    pub energy: Tally<Method>,
-    pub window: Window,
-}
-
-/// Nanoseconds gathered since the last export, and those of the window before.
-#[derive(Default)]
-pub struct Window {
-    pub open: u64,
-    closed: u64,
-}
-
-impl Window {
-    fn close(&mut self) {
-        self.closed = std::mem::take(&mut self.open);
-    }
-}
-
-/// The time between two readings.
-pub struct Stretch {
-    pub end: Moment,
-    pub nanos: u64,
-    pub occupied_nanos: u64,
-    /// For how many nanoseconds each workload held the card; `None` for those that have ended.
-    pub holders: Vec<(Option<WorkloadRef>, u64)>,
 }
 
 pub fn find(cards: &[Card], uuid: &str) -> Option<CardIndex> {
@@ -70,29 +61,79 @@ pub fn find(cards: &[Card], uuid: &str) -> Option<CardIndex> {
 }
 
 impl Card {
-    pub fn new(gpu: Gpu) -> Self {
+    pub fn new(gpu: Gpu, now: Moment) -> Self {
         Self {
             gpu: Arc::new(gpu),
+            is_gone: false,
+            mode: None,
+            instances: BTreeMap::new(),
             accounts: BTreeMap::new(),
             occupied: Stopwatch::default(),
+            advanced: now,
+            wall: WallTime::default(),
             busy: None,
             energy: None,
             idle_milliwatts: None,
-            read_at: None,
             meter: Meter::default(),
+            vitals: VitalSigns::default(),
+            profiler: Profiler::default(),
+            polled_at: None,
+            read_at: None,
+            busy_read_at: None,
             gauges: Gauges::absent(Absence::NoAnswer),
-            earlier_holders: Vec::new(),
-            ended_holders_nanos: 0,
-            window: Window::default(),
+            earlier_tenancies: Vec::new(),
+            ended_tenancies: Vec::new(),
+            busy_window: Window::default(),
             window_length: Window::default(),
             busy_state: Err(Absence::NoAnswer),
-            weights_state: Err(Absence::NoAnswer),
+            rows_state: Err(Absence::NoAnswer),
             list_state: Err(Absence::NoAnswer),
         }
     }
 
-    pub fn account(&mut self, workload: &WorkloadRef) -> &mut Account {
-        self.accounts.entry(workload.clone()).or_default()
+    pub fn account(&mut self, seat: &Seat) -> &mut Account {
+        self.accounts.entry(seat.clone()).or_default()
+    }
+
+    pub fn accounts_of<'a>(
+        &'a self,
+        workload: &'a WorkloadRef,
+    ) -> impl Iterator<Item = (&'a Seat, &'a Account)> {
+        let first = Seat {
+            workload: workload.clone(),
+            place: None,
+        };
+        self.accounts
+            .range(first..)
+            .take_while(move |(seat, _)| seat.workload == *workload)
+    }
+
+    fn seats_of(&self, workload: &WorkloadRef) -> Vec<Seat> {
+        self.accounts_of(workload)
+            .map(|(seat, _)| seat.clone())
+            .collect()
+    }
+
+    /// The one present instance that the workload has used, if it has used just one.
+    pub fn usual_place(&self, workload: &WorkloadRef) -> Place {
+        let used = self
+            .accounts_of(workload)
+            .filter_map(|(seat, _)| seat.place.as_ref());
+        let mut present = used.filter(|instance| self.instances.contains_key(*instance));
+        present.next().filter(|_| present.next().is_none()).cloned()
+    }
+
+    /// Held time counts from `since`; all else from `now`.
+    pub fn enter(&mut self, presence: &Presence, since: Moment, now: Moment) {
+        self.advance(now);
+        self.occupied.start(since);
+        self.account(&presence.seat).enter(presence, since);
+    }
+
+    pub fn leave(&mut self, presence: &Presence, now: Moment) {
+        self.advance(now);
+        self.occupied.stop(now);
+        self.account(&presence.seat).leave(presence, now);
     }
 
     /// Whether a reading fell between two samples. It says nothing of who worked, so its stretch
@@ -106,32 +147,29 @@ impl Card {
                 .is_some_and(|last| at - last < LONGEST_SAMPLE_WAIT)
     }
 
-    /// `at` is when the reading was taken, and `now` when it is booked.
-    pub fn end_stretch(&mut self, at: Moment, now: Moment) -> Stretch {
-        let laps = self
-            .accounts
-            .iter_mut()
-            .map(|(workload, account)| (Some(workload.clone()), nanos(account.held.lap(now))));
-        let laps = laps.chain([(None, std::mem::take(&mut self.ended_holders_nanos))]);
-        Stretch {
-            end: at,
-            nanos: self.read_at.map_or(0, |last| nanos(at - last)),
-            holders: laps.filter(|(_, held)| *held > 0).collect(),
-            occupied_nanos: nanos(self.occupied.lap(now)),
+    pub fn follow_layout(&mut self, reading: &Reading) {
+        self.mode = Some(reading.mode);
+        let mut before = std::mem::take(&mut self.instances);
+        for read in &reading.instances {
+            let profiler = before.remove(&read.instance).map(|(_, profiler)| profiler);
+            self.instances.insert(
+                read.instance.clone(),
+                (read.memory, profiler.unwrap_or_default()),
+            );
+        }
+        if let Some(holders) = &reading.holders {
+            self.list_state = state(holders);
         }
     }
 
     pub fn remember(&mut self, reading: &Reading, stretch: Stretch) {
         self.read_at = Some(stretch.end);
-        self.earlier_holders = stretch
-            .holders
-            .into_iter()
-            .map(|(holder, _)| holder)
-            .collect();
+        self.earlier_tenancies = stretch.tenancies;
         self.gauges = reading.gauges.clone();
         self.busy_state = state(&reading.busy);
-        self.weights_state = state(&reading.weights);
+        self.rows_state = state(&reading.rows);
         if let Ok(busy) = reading.busy {
+            self.busy_read_at = Some(stretch.end);
             self.window_length.open += nanos(busy.window.max(busy.time));
         }
     }
@@ -140,101 +178,72 @@ impl Card {
     pub fn end_window(&mut self) {
         if self.window_length.open > 0 {
             self.window_length.close();
-            self.window.close();
-            self.accounts
-                .values_mut()
-                .for_each(|account| account.window.close());
+            self.busy_window.close();
+            self.accounts.values_mut().for_each(Account::close_window);
         }
+        self.profiler.end_window();
+        self.instances
+            .values_mut()
+            .for_each(|(_, profiler)| profiler.end_window());
     }
 
     /// An ended workload's usage record is final, so a reading that is still to come, from a card
     /// that has been silent, must credit it with nothing more.
     pub fn stop_crediting(&mut self, workload: &WorkloadRef, now: Moment) {
-        if let Some(account) = self.accounts.get_mut(workload) {
-            self.ended_holders_nanos += nanos(account.held.lap(now));
+        for seat in self.seats_of(workload) {
+            let Some(last) = Tenancy::take(&seat, self.account(&seat), now) else {
+                continue;
+            };
+            match self
+                .ended_tenancies
+                .iter_mut()
+                .find(|ended| ended.place == last.place)
+            {
+                Some(ended) => {
+                    ended.held_nanos += last.held_nanos;
+                    ended.share_nanos += last.share_nanos;
+                    ended.is_outside_mps |= last.is_outside_mps;
+                }
+                None => self.ended_tenancies.push(Tenancy {
+                    workload: None,
+                    ..last
+                }),
+            }
         }
-        for holder in &mut self.earlier_holders {
-            holder.take_if(|holder| holder == workload);
+        for tenancy in &mut self.earlier_tenancies {
+            tenancy.workload.take_if(|holder| holder == workload);
         }
     }
 
     /// Moves a workload's part into `ended`.
-    pub fn close_account(&mut self, workload: &WorkloadRef) {
-        let Some(account) = self.accounts.remove(workload) else {
-            return;
-        };
-        for (balance, part) in [
-            (&mut self.busy, account.busy),
-            (&mut self.energy, account.energy),
-        ] {
-            if let Some(balance) = balance {
-                balance.ended += sum(&part).unwrap_or(0);
+    pub fn close_accounts(&mut self, workload: &WorkloadRef) {
+        for seat in self.seats_of(workload) {
+            let account = self.accounts.remove(&seat).unwrap_or_default();
+            self.wall.ended += account.share_nanos;
+            for (balance, part) in [
+                (&mut self.busy, account.busy),
+                (&mut self.energy, account.energy),
+            ] {
+                if let Some(balance) = balance {
+                    balance.ended += sum(&part).unwrap_or(0);
+                }
             }
         }
     }
 
-    pub fn totals(&self, now: Moment) -> DeviceTotals {
-        let fresh = self.freshness(now);
-        DeviceTotals {
-            gpu: self.gpu.clone(),
-            busy_nanos: self.busy.clone(),
-            energy_microjoules: self.energy.clone(),
-            gauges: fresh.map_or_else(Gauges::absent, |()| self.gauges.clone()),
-            utilization: fresh
-                .and(self.busy_state)
-                .map(|()| self.utilization(&self.window)),
-            process_weights: fresh.and(self.weights_state),
-            process_list: fresh.and(self.list_state),
-        }
+    /// Until when the last process list can be taken for true.
+    pub fn list_good_until(&self) -> Option<Moment> {
+        self.list_state
+            .ok()
+            .and(self.read_at)
+            .map(|at| at + GAUGE_LIFE)
     }
 
-    /// `listed_bytes` is what NVML last listed for the workload's processes that hold the card.
-    pub fn gpu_use(&self, account: &Account, listed_bytes: Option<u64>, now: Moment) -> GpuUse {
-        let fresh = self.freshness(now);
-        let processes = account.held.holds();
-        let is_alone = self.occupied.holds() == processes;
-        let knows_busy = fresh.and(self.busy_state).is_ok()
-            && (self.weights_state.is_ok() || is_alone)
-            && !account.busy.is_empty();
-        let memory_bytes = if processes == 0 {
-            Some(0)
-        } else {
-            listed_bytes
-        };
-        GpuUse {
-            gpu: self.gpu.uuid.clone(),
-            busy_nanos: account.busy.clone(),
-            energy_microjoules: account.energy.clone(),
-            held: account.held.total(now),
-            utilization: self.utilization(&account.window).filter(|_| knows_busy),
-            memory_bytes: memory_bytes.filter(|_| fresh.and(self.list_state).is_ok()),
-            processes,
-        }
-    }
-
-    fn freshness(&self, now: Moment) -> Known<()> {
+    pub fn freshness(&self, now: Moment) -> Known<()> {
         self.read_at
             .filter(|&at| now - at <= GAUGE_LIFE)
             .map(drop)
             .ok_or(Absence::NoAnswer)
-    }
-
-    fn utilization(&self, busy: &Window) -> Option<Utilization> {
-        let window_nanos = self.window_length.closed;
-        (window_nanos > 0).then_some(Utilization {
-            busy_nanos: busy.closed,
-            window_nanos,
-        })
-    }
-}
-
-impl Account {
-    pub fn used(&self, now: Moment) -> Used {
-        Used {
-            held: self.held.total(now),
-            busy_nanos: sum(&self.busy),
-            energy_microjoules: sum(&self.energy),
-        }
     }
 }
 

@@ -4,14 +4,19 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     CardIndex,
+    account::{Presence, Role, Seat},
+    both,
     card::Card,
-    process::{self, Process, Processes},
+    process::{self, Hold, Process, Processes},
 };
-use crate::observation::{ContextKind, Holder, Moment};
+use crate::observation::{ContextKind, Holder, Moment, ProcessId, Row};
 
 /// Making or ending a context takes many calls, and NVML's list changes at one of them. For this
 /// long after the probes saw a change, they are believed over the list.
 const LIST_DELAY: Duration = Duration::from_secs(2);
+
+/// `nvidia-cuda-mps-server`, as far as the kernel keeps a name.
+const MPS_SERVER: &str = "nvidia-cuda-mps";
 
 /// The signs that a process holds a GPU. Any one is enough.
 #[derive(Clone, Copy, Default)]
@@ -63,13 +68,67 @@ pub fn follow_context(
         },
     };
     let listed = signs.listed && open;
-    set(
-        process,
-        &mut cards[index],
-        index,
-        Signs { listed, ..signs },
-        now,
-    );
+    change(process, &mut cards[index], index, now, |hold| {
+        hold.signs = Signs { listed, ..signs }
+    });
+}
+
+/// Each process once, with the memory of all its entries.
+fn by_process(processes: &Processes, holders: &[Holder]) -> BTreeMap<ProcessId, Holder> {
+    let mut listed: BTreeMap<_, Holder> = BTreeMap::new();
+    for holder in holders {
+        if let Some(process) = process::latest(processes, holder.pid) {
+            let more = |known: &mut Holder| {
+                known.memory_bytes = both(known.memory_bytes, holder.memory_bytes)
+            };
+            listed.entry(process.id).and_modify(more).or_insert(*holder);
+        }
+    }
+    listed
+}
+
+/// Takes from the list what only it tells: a process's instance, memory and part in MPS.
+/// That holds for the stretch that the same reading ends, so it comes before the attribution.
+pub fn follow_details(
+    processes: &mut Processes,
+    card: &mut Card,
+    index: CardIndex,
+    holders: &[Holder],
+    now: Moment,
+) {
+    for (id, holder) in by_process(processes, holders) {
+        if let Some(process) = processes
+            .get_mut(&id)
+            .filter(|process| process.holds(index))
+        {
+            describe(process, card, index, &holder, None, now);
+        }
+    }
+}
+
+fn describe(
+    process: &mut Process,
+    card: &mut Card,
+    index: CardIndex,
+    holder: &Holder,
+    signs: Option<Signs>,
+    now: Moment,
+) {
+    let role = match holder.is_mps_client {
+        true => Role::MpsClient,
+        false if process.name == MPS_SERVER => Role::MpsServer,
+        false => Role::Own,
+    };
+    let place = card
+        .instances
+        .keys()
+        .find(|instance| Some(instance.id) == holder.instance)
+        .cloned();
+    change(process, card, index, now, |hold| {
+        hold.signs = signs.unwrap_or(hold.signs);
+        (hold.role, hold.place, hold.memory_bytes) = (role, place, holder.memory_bytes);
+        hold.is_described = true;
+    });
 }
 
 pub fn follow_list(
@@ -79,34 +138,29 @@ pub fn follow_list(
     holders: &[Holder],
     now: Moment,
 ) {
-    let listed: BTreeMap<_, _> = holders
-        .iter()
-        .filter_map(|holder| {
-            Some((
-                process::latest(processes, holder.pid)?.id,
-                holder.memory_bytes,
-            ))
-        })
-        .collect();
+    let listed = by_process(processes, holders);
     // The driver lists a process until it has cleaned up after it.
     for process in processes
         .values_mut()
         .filter(|process| process.exit.is_none())
     {
-        let memory = listed.get(&process.id);
-        if memory.is_none() && !process.gpus.contains_key(&index) {
+        let holder = listed.get(&process.id);
+        if holder.is_none() && !process.gpus.contains_key(&index) {
             continue;
         }
         let hold = process.on(index);
-        if hold.probed_at.is_none_or(|at| now - at >= LIST_DELAY) {
-            let signs = memory.map_or(Signs::default(), |_| Signs {
-                listed: true,
-                ..hold.signs
-            });
-            set(process, card, index, signs, now);
+        if hold.probed_at.is_some_and(|at| now - at < LIST_DELAY) {
+            continue;
         }
-        if let (Some(&bytes), true) = (memory, process.on(index).signs.any()) {
-            process.set_memory(index, bytes);
+        let signs = Signs {
+            listed: true,
+            ..hold.signs
+        };
+        match holder {
+            Some(holder) => describe(process, card, index, holder, Some(signs), now),
+            None => change(process, card, index, now, |hold| {
+                hold.signs = Signs::default()
+            }),
         }
     }
 }
@@ -116,47 +170,89 @@ pub fn follow_rows(
     processes: &mut Processes,
     card: &mut Card,
     index: CardIndex,
-    rows: &[(u32, u32)],
+    rows: &[Row],
     now: Moment,
 ) {
-    for &(pid, _) in rows {
+    for &Row { pid, .. } in rows {
         let id = process::by_pid(processes, pid, index).map(|process| process.id);
         if let Some(process) = id.and_then(|id| processes.get_mut(&id))
             && process.exit.is_none()
             && process.on(index).probed_at.is_none()
         {
-            set(
-                process,
-                card,
-                index,
-                Signs {
-                    listed: true,
-                    ..Signs::default()
-                },
-                now,
-            );
+            change(process, card, index, now, |hold| hold.signs.listed = true);
         }
     }
 }
 
 pub fn release_all(process: &mut Process, cards: &mut [Card], now: Moment) {
+    change_all(process, cards, now, |hold| {
+        (hold.signs, hold.probed_at) = (Signs::default(), Some(now))
+    });
+}
+
+/// Brings the accounts in line with the process, after it has changed its workload.
+pub fn follow_move(process: &mut Process, cards: &mut [Card], now: Moment) {
+    change_all(process, cards, now, |hold| hold.since = now);
+}
+
+fn change_all(process: &mut Process, cards: &mut [Card], now: Moment, edit: impl Fn(&mut Hold)) {
     for index in process.gpus.keys().copied().collect::<Vec<_>>() {
-        process.on(index).probed_at = Some(now);
-        set(process, &mut cards[index], index, Signs::default(), now);
+        change(process, &mut cards[index], index, now, &edit);
     }
 }
 
-fn set(process: &mut Process, card: &mut Card, index: CardIndex, signs: Signs, now: Moment) {
+/// The one way to change a hold, which keeps the card's accounts true to it.
+fn change(
+    process: &mut Process,
+    card: &mut Card,
+    index: CardIndex,
+    now: Moment,
+    edit: impl FnOnce(&mut Hold),
+) {
     let workload = process.workload.clone();
     let hold = process.on(index);
-    let held = std::mem::replace(&mut hold.signs, signs).any();
-    if !held && signs.any() {
-        hold.start(now);
-        card.occupied.start(now);
-        card.account(&workload).held.start(now);
-    } else if held && !signs.any() {
-        hold.stop(now);
-        card.occupied.stop(now);
-        card.account(&workload).held.stop(now);
+    let was_held = hold.signs.any();
+    edit(hold);
+    let is_held = hold.signs.any();
+    if !was_held && !is_held {
+        return;
     }
+    if !was_held {
+        hold.start(now);
+        if !hold.is_described {
+            (hold.place, hold.role) = (card.usual_place(&workload), Role::Own);
+        }
+    }
+    let presence = Presence {
+        seat: Seat {
+            workload,
+            place: hold.place.clone(),
+        },
+        role: hold.role,
+        memory_bytes: hold.memory_bytes,
+    };
+    // Only the list names a process's instance, so its held time waits for that, or for its end.
+    let awaits_place = hold.place.is_none()
+        && !hold.is_described
+        && !card.instances.is_empty()
+        && card.list_state.is_ok();
+    let since = match &hold.presence {
+        Some(entered) if *entered == presence => None,
+        Some(entered) => {
+            card.leave(entered, now);
+            Some(now)
+        }
+        None if awaits_place && is_held => return,
+        None => Some(hold.since),
+    };
+    if let Some(since) = since {
+        card.enter(&presence, since, now);
+    }
+    if is_held {
+        hold.presence = Some(presence);
+    } else {
+        card.leave(&presence, now);
+        hold.stop(now);
+    }
+    process.note_memory();
 }

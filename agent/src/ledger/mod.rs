@@ -3,17 +3,29 @@
 //! There is no I/O, clock or OpenTelemetry type here, and all amounts are integers, so the books
 //! balance exactly and any history can be replayed.
 
+mod account;
+mod activity;
 mod busy;
 mod card;
 mod energy;
 mod holds;
+mod idle;
 mod meter;
+mod odometer;
+mod ports;
 mod process;
+pub mod recording;
+mod share;
 mod split;
 mod stopwatch;
+mod stretch;
+mod surroundings;
 #[cfg(test)]
 mod tests;
 mod totals;
+mod view;
+mod vitals;
+mod window;
 mod workload;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -22,7 +34,9 @@ pub use totals::*;
 
 use self::{
     card::Card,
+    ports::Ports,
     process::{Process, Processes},
+    stretch::Stretch,
     workload::Workloads,
 };
 use crate::{
@@ -41,21 +55,26 @@ type WorkloadRef = Arc<Workload>;
 
 pub struct Ledger {
     started: Moment,
+    /// How long a stretch without work must last to count as idle time.
+    idle_after: Duration,
     /// Time up to here is in the books, and is not looked at again.
     settled: Moment,
     pending: Vec<Observation>,
     cards: Vec<Card>,
     processes: Processes,
     workloads: Workloads,
+    ports: Ports,
     next_usage: Moment,
     records: Records,
     dropped: Dropped,
 }
 
 impl Ledger {
-    pub fn new(started: Moment) -> Self {
+    pub fn new(started: Moment, idle_after: Duration) -> Self {
         Self {
             started,
+            idle_after,
+            ports: Ports::default(),
             settled: started,
             pending: Vec::new(),
             cards: Vec::new(),
@@ -77,7 +96,7 @@ impl Ledger {
         };
         if matches!(observation.fact, Fact::Gpu(_)) {
             // It was there all along, and the facts that are waiting may name it.
-            self.apply(observation.fact, observation.at, false);
+            self.apply(observation.fact, observation.at);
         } else if self.pending.len() < room {
             self.pending.push(observation);
         } else {
@@ -125,12 +144,14 @@ impl Ledger {
             .remove_shown(&mut self.cards, now, &mut self.dropped);
         for card in &mut self.cards {
             card.end_window();
+            self.dropped.observations += std::mem::take(&mut card.vitals.dropped);
         }
         Snapshot {
             started: self.started,
             at: now,
             devices: self.cards.iter().map(|card| card.totals(now)).collect(),
             workloads: self.workloads.show(&self.cards, &self.processes, now),
+            ports: self.ports.show(now),
             dropped: self.dropped,
         }
     }
@@ -148,18 +169,34 @@ impl Ledger {
             .pending
             .split_off(self.pending.partition_point(|next| next.at <= until));
         for Observation { at, fact } in std::mem::replace(&mut self.pending, later) {
-            let late = at < self.settled;
             self.settled = self.settled.max(at);
-            self.apply(fact, at, late);
+            self.apply(fact, at);
         }
         self.settled = self.settled.max(until);
+        self.cards
+            .iter_mut()
+            .for_each(|card| card.advance(self.settled));
     }
 
-    fn apply(&mut self, fact: Fact, at: Moment, late: bool) {
+    fn apply(&mut self, fact: Fact, at: Moment) {
         let now = self.settled;
         let applied = match fact {
             Fact::Gpu(gpu) => self.add_gpu(gpu),
-            Fact::Reading { uuid, reading } => self.read(&uuid, &reading, at, late),
+            Fact::GpuGone(uuid) => card::find(&self.cards, &uuid).map(|index| {
+                let card = &mut self.cards[index];
+                card.advance(now);
+                card.is_gone = true;
+                holds::follow_list(&mut self.processes, card, index, &[], now);
+            }),
+            Fact::Reading { uuid, reading } => self.read(&uuid, &reading, at),
+            Fact::Ports(ports) => self.ports.read(ports, now),
+            Fact::Moved { id, identity } => self.move_process(id, &identity),
+            Fact::Surroundings { id, cpus, cgroup } => self.processes.get_mut(&id).map(|process| {
+                process.cpus = cpus;
+                if let Some(cgroup) = cgroup {
+                    self.workloads.read_cgroup(&process.workload, *cgroup, now);
+                }
+            }),
             Fact::Process { id, name, identity } => self.add_process(id, name, &identity),
             Fact::Exec { id, name } => self.processes.get_mut(&id).map(|process| {
                 holds::release_all(process, &mut self.cards, now);
@@ -199,8 +236,11 @@ impl Ledger {
 
     fn add_gpu(&mut self, gpu: Gpu) -> Option<()> {
         match card::find(&self.cards, &gpu.uuid) {
-            Some(index) => self.cards[index].gpu = Arc::new(gpu),
-            None if self.cards.len() < MAX_CARDS => self.cards.push(Card::new(gpu)),
+            Some(index) => {
+                let card = &mut self.cards[index];
+                (card.gpu, card.is_gone) = (Arc::new(gpu), false);
+            }
+            None if self.cards.len() < MAX_CARDS => self.cards.push(Card::new(gpu, self.settled)),
             None => return None,
         }
         Some(())
@@ -221,26 +261,53 @@ impl Ledger {
         Some(())
     }
 
-    fn read(&mut self, uuid: &Uuid, reading: &Reading, at: Moment, late: bool) -> Option<()> {
+    /// What it has used so far stays with the workload that it leaves.
+    fn move_process(&mut self, id: ProcessId, identity: &Identity) -> Option<()> {
+        let (process, now) = (self.processes.get_mut(&id)?, self.settled);
+        if process.exit.is_none() && *process.workload != identity.workload {
+            self.records
+                .spans
+                .extend(process.segment_so_far(now, &self.cards));
+            self.workloads.process_left(&process.workload);
+            process.workload = self.workloads.process_joined(&identity.workload, now);
+            holds::follow_move(process, &mut self.cards, now);
+        }
+        process.slurm_step.clone_from(&identity.slurm_step);
+        Some(())
+    }
+
+    fn read(&mut self, uuid: &Uuid, reading: &Reading, at: Moment) -> Option<()> {
         let index = card::find(&self.cards, uuid)?;
-        let (card, now) = (&mut self.cards[index], self.settled);
-        if card.read_at.is_some_and(|last| at <= last) {
+        let (card, processes, now) = (&mut self.cards[index], &mut self.processes, self.settled);
+        if card.polled_at.is_some_and(|last| at <= last) {
             // A repeat would count twice, and its counter is behind the one already booked.
             return None;
         }
-        let processes = &mut self.processes;
+        card.polled_at = Some(at);
+        card.advance(now);
+        card.follow_layout(reading);
+        // A list for time that has been booked may be out of date.
+        let is_on_time = at == now;
+        let holders = reading
+            .holders
+            .as_ref()
+            .and_then(|holders| holders.as_ref().ok());
+        if let Some(holders) = holders.filter(|_| is_on_time) {
+            holds::follow_details(processes, card, index, holders, now);
+        }
+        if let Some(vitals) = &reading.vitals {
+            vitals::follow(card, vitals, at, now);
+        }
+        activity::follow(card, reading, at);
         if !card.is_between_samples(reading, at) {
-            let stretch = card.end_stretch(at, now);
-            let shares = busy::attribute(card, index, reading, &stretch, processes, late);
-            energy::attribute(card, index, reading, &stretch, &shares, processes, late);
+            let stretch = Stretch::end(card, index, processes, at, now);
+            let work = busy::attribute(card, reading, &stretch, processes, self.idle_after);
+            energy::attribute(card, reading, &stretch, &work, processes);
             card.remember(reading, stretch);
         }
-        if let Some(holders) = &reading.holders {
-            card.list_state = card::state(holders);
-        }
-        match (&reading.holders, &reading.weights) {
-            _ if late => {}
-            (Some(Ok(holders)), _) => holds::follow_list(processes, card, index, holders, now),
+        match (holders, &reading.rows) {
+            _ if !is_on_time => {}
+            (Some(holders), _) => holds::follow_list(processes, card, index, holders, now),
             (_, Ok(rows)) if card.list_state.is_err() => {
                 holds::follow_rows(processes, card, index, rows, now)
             }

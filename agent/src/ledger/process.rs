@@ -3,10 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    CardIndex, Segment, Used, WorkloadRef, card::Card, holds::Signs, split::split,
+    CardIndex, Segment, Used, WorkloadRef,
+    account::{Place, Presence, Role},
+    card::Card,
+    holds::Signs,
     stopwatch::Stopwatch,
 };
-use crate::observation::{CallKind, Durations, ExitStatus, Moment, ProcessId, nanos};
+use crate::observation::{CallKind, CpuSet, Durations, ExitStatus, Moment, ProcessId, nanos};
 
 const SEGMENT: Duration = Duration::from_secs(60);
 /// A process's last work is in a sample taken at most this long after its exit.
@@ -23,7 +26,8 @@ pub struct Process {
     pub id: ProcessId,
     pub name: String,
     pub workload: WorkloadRef,
-    slurm_step: Option<String>,
+    pub slurm_step: Option<String>,
+    pub cpus: Option<CpuSet>,
     pub gpus: BTreeMap<CardIndex, Hold>,
     /// It had a context, even if on a GPU that can't be told. A monitor never does.
     pub had_context: bool,
@@ -41,7 +45,15 @@ pub struct Process {
 pub struct Hold {
     pub signs: Signs,
     pub probed_at: Option<Moment>,
+    /// When the present hold began.
+    pub since: Moment,
+    /// Whether NVML's list has told the next three since then.
+    pub is_described: bool,
     pub memory_bytes: Option<u64>,
+    pub place: Place,
+    pub role: Role,
+    /// What the card's accounts have of it.
+    pub presence: Option<Presence>,
     /// Busy time and energy of the current segment.
     pub segment: Used,
     held: Stopwatch,
@@ -51,12 +63,18 @@ pub struct Hold {
 
 impl Hold {
     pub fn start(&mut self, now: Moment) {
+        self.since = now;
         self.held.start(now);
     }
 
     pub fn stop(&mut self, now: Moment) {
         self.held.stop(now);
-        self.memory_bytes = None;
+        (self.is_described, self.memory_bytes, self.presence) = (false, None, None);
+    }
+
+    pub fn held_since_last_reading(&mut self, now: Moment) -> u64 {
+        let total = self.held.total(now);
+        nanos(total.saturating_sub(std::mem::replace(&mut self.held_when_read, total)))
     }
 
     pub fn add_energy(&mut self, microjoules: u64) {
@@ -77,6 +95,7 @@ impl Process {
             name,
             workload,
             slurm_step,
+            cpus: None,
             gpus: BTreeMap::new(),
             had_context: false,
             exit: None,
@@ -106,8 +125,11 @@ impl Process {
         }
     }
 
-    pub fn set_memory(&mut self, card: CardIndex, bytes: Option<u64>) {
-        self.on(card).memory_bytes = bytes;
+    pub fn holds(&self, card: CardIndex) -> bool {
+        self.gpus.get(&card).is_some_and(|hold| hold.signs.any())
+    }
+
+    pub fn note_memory(&mut self) {
         self.peak_memory_bytes = self.peak_memory_bytes.max(self.memory_bytes());
     }
 
@@ -141,6 +163,10 @@ impl Process {
         if self.exit.is_some() || now - self.segment_start < SEGMENT {
             return None;
         }
+        self.segment_so_far(now, cards)
+    }
+
+    pub fn segment_so_far(&mut self, now: Moment, cards: &[Card]) -> Option<Segment> {
         let segment = self.cut(now, cards);
         // A process that has let go of its GPUs may live on for months.
         let is_news = segment.gpus.iter().any(|(_, used)| {
@@ -214,21 +240,6 @@ pub fn by_pid(processes: &Processes, pid: u32, card: CardIndex) -> Option<&Proce
         .or(latest(processes, pid))
 }
 
-/// The workload's only process that has used `card`.
-pub fn sole_user(
-    processes: &Processes,
-    workload: &WorkloadRef,
-    card: CardIndex,
-) -> Option<ProcessId> {
-    let mut users = processes
-        .values()
-        .filter(|process| process.gpus.contains_key(&card) && process.workload == *workload);
-    users
-        .next()
-        .filter(|_| users.next().is_none())
-        .map(|process| process.id)
-}
-
 /// Turns unknown into zero for the processes on `card`, once the driver says who worked.
 pub fn know_busy(processes: &mut Processes, card: CardIndex) {
     for hold in processes
@@ -236,30 +247,5 @@ pub fn know_busy(processes: &mut Processes, card: CardIndex) {
         .filter_map(|process| process.gpus.get_mut(&card))
     {
         hold.segment.busy_nanos.get_or_insert(0);
-    }
-}
-
-/// Divides energy that is a workload's, but no one process's, by how long each held the card.
-pub fn share_energy(
-    processes: &mut Processes,
-    card: CardIndex,
-    energy: BTreeMap<WorkloadRef, u64>,
-    now: Moment,
-) {
-    let mut holds: BTreeMap<&WorkloadRef, Vec<(&mut Hold, u64)>> = BTreeMap::new();
-    for process in processes.values_mut() {
-        if let Some(hold) = process.gpus.get_mut(&card) {
-            let total = hold.held.total(now);
-            let held = total.saturating_sub(std::mem::replace(&mut hold.held_when_read, total));
-            holds
-                .entry(&process.workload)
-                .or_default()
-                .push((hold, nanos(held)));
-        }
-    }
-    for (workload, amount) in energy {
-        for (hold, part) in split(amount, holds.remove(&workload).unwrap_or_default()) {
-            hold.add_energy(part);
-        }
     }
 }

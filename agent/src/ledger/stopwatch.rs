@@ -17,9 +17,11 @@ impl Stopwatch {
         self.holds
     }
 
-    pub fn start(&mut self, now: Moment) {
-        self.total = self.total(now);
-        self.since = now;
+    /// `since` may be in the past, but counts only from the last start or stop.
+    pub fn start(&mut self, since: Moment) {
+        let since = since.max(self.since);
+        self.total = self.total(since);
+        self.since = since;
         self.holds += 1;
     }
 

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
     identity::Workload,
-    observation::{CallKind, Durations, ExitStatus, Gauges, Gpu, Known, Moment, ProcessId, Uuid},
+    observation::{
+        Activity, CallKind, Count, Durations, ExitStatus, Gauges, Gpu, Instance, Known, Level,
+        Memory, Mode, Moment, Port, PortCount, ProcessId, Stall, Throttle, Uuid,
+    },
 };
 
 /// How a workload's figure was obtained.
@@ -60,10 +63,33 @@ impl Balance {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Utilization {
-    pub busy_nanos: u64,
-    pub window_nanos: u64,
+/// A card's wall time: `total` is `ended`, `unbilled` and the workloads' shares.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WallTime {
+    pub total: u64,
+    pub ended: u64,
+    pub unbilled: u64,
+}
+
+/// `whole` is above zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ratio {
+    pub part: u64,
+    pub whole: u64,
+}
+
+impl Ratio {
+    pub fn new(part: u64, whole: u64) -> Option<Self> {
+        (whole > 0).then_some(Self { part, whole })
+    }
+}
+
+/// What the driver's rows tell besides busy time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Engine {
+    Memory,
+    Encoder,
+    Decoder,
 }
 
 #[derive(Debug)]
@@ -73,6 +99,7 @@ pub struct Snapshot {
     pub devices: Vec<DeviceTotals>,
     /// Ordered by workload.
     pub workloads: Vec<WorkloadTotals>,
+    pub ports: Vec<PortTotals>,
     pub dropped: Dropped,
 }
 
@@ -99,11 +126,36 @@ pub struct DeviceTotals {
     /// `None` until the driver has told it once.
     pub busy_nanos: Option<Balance>,
     pub energy_microjoules: Option<Balance>,
+    pub wall_nanos: WallTime,
+    /// `None` until it has been read.
+    pub mode: Option<Mode>,
     pub gauges: Gauges,
-    pub utilization: Known<Option<Utilization>>,
-    /// Whether the driver tells busy time and memory for each process.
-    pub process_weights: Known<()>,
+    /// This and `activity` are over the time since the last export.
+    pub utilization: Known<Option<Ratio>>,
+    pub activity: Activities,
+    pub instances: Vec<InstanceTotals>,
+    pub levels: Vec<(Level, Known<u64>)>,
+    /// Since the agent's start, each with the reason if it has stopped.
+    pub counts: Vec<(Count, Option<u64>, Known<()>)>,
+    /// Whether the driver tells busy time and memory for each workload.
+    pub workload_busy: Known<()>,
     pub process_list: Known<()>,
+}
+
+pub type Activities = Vec<(Activity, Known<Ratio>)>;
+
+#[derive(Debug)]
+pub struct InstanceTotals {
+    pub instance: Arc<Instance>,
+    pub memory: Known<Memory>,
+    pub activity: Activities,
+}
+
+#[derive(Debug)]
+pub struct PortTotals {
+    pub port: Arc<Port>,
+    pub is_up: Option<bool>,
+    pub counts: Vec<(PortCount, u64)>,
 }
 
 #[derive(Debug)]
@@ -113,17 +165,64 @@ pub struct WorkloadTotals {
     pub gpus: Vec<GpuUse>,
     /// Ordered by GPU, then by kind.
     pub calls: Vec<(Option<Uuid>, CallKind, Durations)>,
+    pub host: HostUse,
 }
 
+/// A workload on one GPU, or on one MIG instance of it.
 #[derive(Debug)]
 pub struct GpuUse {
     pub gpu: Uuid,
+    pub instance: Option<Arc<Instance>>,
     pub busy_nanos: Tally<Method>,
     pub energy_microjoules: Tally<Method>,
     pub held: Duration,
-    pub utilization: Option<Utilization>,
+    pub billed: Billed,
+    pub throttle_nanos: Vec<(Throttle, u64)>,
+    pub idle_for: Option<Duration>,
+    pub utilization: Option<Ratio>,
+    pub engines: Vec<(Engine, Ratio)>,
+    pub activity: Vec<(Activity, Ratio)>,
     pub memory_bytes: Option<u64>,
     pub processes: u32,
+    /// How much of its CPUs and of its host memory is on this GPU's NUMA node.
+    pub local_cpus: Option<Ratio>,
+    pub local_memory: Option<Ratio>,
+}
+
+/// A workload on the host. The ratios are per GPU that it holds.
+#[derive(Debug, Default)]
+pub struct HostUse {
+    pub stall_nanos: Vec<(Stall, u64)>,
+    pub cores_used: Option<Ratio>,
+    pub cores_allowed: Option<Ratio>,
+    pub bytes_used: Option<Ratio>,
+    pub bytes_allowed: Option<Ratio>,
+}
+
+/// The totals that a workload has, but not each of its processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Billed {
+    pub share_nanos: u64,
+    pub idle_nanos: Option<u64>,
+    pub memory_kibibyte_seconds: Option<u64>,
+}
+
+impl Billed {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            share_nanos: self.share_nanos + other.share_nanos,
+            idle_nanos: both(self.idle_nanos, other.idle_nanos),
+            memory_kibibyte_seconds: both(
+                self.memory_kibibyte_seconds,
+                other.memory_kibibyte_seconds,
+            ),
+        }
+    }
+}
+
+/// The sum of what is known.
+pub fn both(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    a.into_iter().chain(b).reduce(u64::saturating_add)
 }
 
 #[derive(Debug, Default)]
@@ -142,7 +241,6 @@ pub struct Used {
 
 impl Used {
     pub fn plus(self, other: Self) -> Self {
-        let both = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
         Self {
             held: self.held + other.held,
             busy_nanos: both(self.busy_nanos, other.busy_nanos),
@@ -187,6 +285,7 @@ pub struct Usage {
 pub struct UsageAmounts {
     /// `None` if it only made calls.
     pub used: Option<Used>,
+    pub billed: Billed,
     pub calls: u64,
     pub call_time: Duration,
 }

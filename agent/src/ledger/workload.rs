@@ -3,12 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    CardIndex, Dropped, Usage, UsageAmounts, Used, WorkloadRef, WorkloadTotals, card::Card,
-    process::Processes,
+    CardIndex, Dropped, HostUse, Usage, UsageAmounts, WorkloadRef, WorkloadTotals,
+    card::Card,
+    process::{Process, Processes},
+    surroundings::{self, Surroundings},
 };
 use crate::{
     identity::Workload,
-    observation::{CallKind, Durations, Moment, OTHER},
+    observation::{CallKind, CgroupReading, Durations, Moment, OTHER},
 };
 
 /// An ended workload stays in the export this long, so a run of short processes is one series.
@@ -34,6 +36,7 @@ struct Entry {
     calls: BTreeMap<(Option<CardIndex>, CallKind), Durations>,
     ended: Option<Moment>,
     shown_since_end: bool,
+    surroundings: Surroundings,
     history: History,
 }
 
@@ -56,6 +59,7 @@ impl Workloads {
             calls: BTreeMap::new(),
             ended: None,
             shown_since_end: false,
+            surroundings: Surroundings::default(),
             history: self.departed.remove(workload).unwrap_or(History {
                 since: now,
                 left: now,
@@ -71,6 +75,12 @@ impl Workloads {
     pub fn process_left(&mut self, workload: &WorkloadRef) {
         if let Some(entry) = self.present.get_mut(workload) {
             entry.processes = entry.processes.saturating_sub(1);
+        }
+    }
+
+    pub fn read_cgroup(&mut self, workload: &WorkloadRef, cgroup: CgroupReading, now: Moment) {
+        if let Some(entry) = self.present.get_mut(workload) {
+            entry.surroundings.read(cgroup, now);
         }
     }
 
@@ -153,7 +163,7 @@ impl Workloads {
             let amounts = entry.amounts(&workload, cards, now).into_iter().collect();
             cards
                 .iter_mut()
-                .for_each(|card| card.close_account(&workload));
+                .for_each(|card| card.close_accounts(&workload));
             self.departed.insert(
                 workload,
                 History {
@@ -189,23 +199,32 @@ impl Workloads {
         processes: &Processes,
         now: Moment,
     ) -> Vec<WorkloadTotals> {
-        let mut memory: BTreeMap<(&WorkloadRef, CardIndex), u64> = BTreeMap::new();
+        let mut holders: BTreeMap<&WorkloadRef, Vec<&Process>> = BTreeMap::new();
         for process in processes.values() {
-            for (&card, bytes) in process
-                .gpus
-                .iter()
-                .filter_map(|(card, hold)| Some((card, hold.memory_bytes?)))
-            {
-                let total = memory.entry((&process.workload, card)).or_default();
-                *total = total.saturating_add(bytes);
+            if process.gpus.values().any(|hold| hold.signs.any()) {
+                holders.entry(&process.workload).or_default().push(process);
             }
         }
         let totals = self.present.iter_mut().map(|(workload, entry)| {
             entry.shown_since_end = entry.ended.is_some();
-            let gpus = cards.iter().enumerate().filter_map(|(index, card)| {
-                let account = card.accounts.get(workload)?;
-                Some(card.gpu_use(account, memory.get(&(workload, index)).copied(), now))
-            });
+            let holders = holders.remove(workload).unwrap_or_default();
+            let mut gpus = Vec::new();
+            for (index, card) in cards.iter().enumerate() {
+                for (seat, account) in card.accounts_of(workload) {
+                    let mut used = card.gpu_use(seat, account, now);
+                    if let (Some(node), 1..) = (&card.gpu.numa_node, used.processes) {
+                        used.local_cpus = surroundings::local_cpus(&holders, index, node);
+                        used.local_memory = entry.surroundings.local_memory(node, now);
+                    }
+                    gpus.push(used);
+                }
+            }
+            let held = gpus.iter().filter(|used| used.processes > 0).count();
+            let host = if gpus.is_empty() {
+                HostUse::default()
+            } else {
+                entry.surroundings.show(&holders, held as u64, now)
+            };
             let calls = entry.calls.iter().map(|(&(card, kind), &durations)| {
                 (
                     card.map(|index| cards[index].gpu.uuid.clone()),
@@ -216,7 +235,8 @@ impl Workloads {
             WorkloadTotals {
                 workload: workload.clone(),
                 since: entry.since,
-                gpus: gpus.collect(),
+                gpus,
+                host,
                 calls: calls.collect(),
             }
         });
@@ -236,9 +256,10 @@ impl Entry {
     ) -> BTreeMap<Option<CardIndex>, UsageAmounts> {
         let mut amounts: BTreeMap<_, _> = self.history.amounts.iter().copied().collect();
         for (index, card) in cards.iter().enumerate() {
-            if let Some(account) = card.accounts.get(workload) {
-                let used = &mut amounts.entry(Some(index)).or_default().used;
-                *used = Some(used.unwrap_or(Used::default()).plus(account.used(now)));
+            for (_, account) in card.accounts_of(workload) {
+                let amounts = amounts.entry(Some(index)).or_default();
+                amounts.used = Some(amounts.used.unwrap_or_default().plus(account.used(now)));
+                amounts.billed = amounts.billed.plus(account.billed());
             }
         }
         for (&(card, _), durations) in &self.calls {

@@ -17,7 +17,7 @@ use nix::{
 use serde::Serialize;
 
 use super::{
-    library::Library,
+    driver::Library,
     protocol::{Described, Request, Started},
 };
 use crate::driver::DriverRoot;
@@ -35,7 +35,7 @@ pub fn serve(root: &DriverRoot) -> Result<()> {
         .lock()
         .lines()
         .map(|line| anyhow::Ok(serde_json::from_str(&line?)?));
-    let Some(Ok(Request::Start)) = requests.next() else {
+    let Some(Ok(Request::Start { use_gpm })) = requests.next() else {
         anyhow::bail!(
             "this command is for the agent's own use; start the agent with `gpuledger run`"
         );
@@ -59,10 +59,10 @@ pub fn serve(root: &DriverRoot) -> Result<()> {
             cards: library.cards,
         },
     )?;
-    let mut devices = library.devices();
+    let mut devices = library.devices(use_gpm);
     for request in requests {
         match request? {
-            Request::Start => anyhow::bail!("NVML has been started already"),
+            Request::Start { .. } => anyhow::bail!("NVML has been started already"),
             Request::Describe { index } => {
                 let failed = |why| Described::Failed {
                     why,

@@ -6,9 +6,8 @@
 
 pub mod child;
 mod connection;
-mod library;
+mod driver;
 mod protocol;
-mod raw;
 mod sampler;
 
 use std::{
@@ -17,7 +16,7 @@ use std::{
 };
 
 pub use connection::SUBCOMMAND;
-pub use protocol::Problem;
+pub use protocol::{Guest, Problem};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
@@ -40,6 +39,9 @@ const FIRST_DESCRIBE_DEADLINE: Duration = Duration::from_secs(30);
 const DESCRIBE_DEADLINE: Duration = Duration::from_secs(5);
 const READ_DEADLINE: Duration = Duration::from_secs(3);
 const LIST_PERIOD: Duration = Duration::from_secs(5);
+const VITALS_PERIOD: Duration = Duration::from_secs(10);
+/// What falls due just after a poll is not left for the next.
+const POLL_SLACK: Duration = Duration::from_millis(500);
 const START_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(16));
 const CARD_BACKOFF: Backoff = Backoff::new(Duration::from_secs(8), Duration::from_secs(256));
 const MAX_CARDS: u32 = 256;
@@ -48,10 +50,14 @@ const MAX_CARDS: u32 = 256;
 pub struct Poll {
     /// The contexts that changed since the last poll, or `None` where nothing watches for that.
     pub changed: Option<Vec<ContextKind>>,
+    /// The agent is stopping, so the slow values are read whether they are due or not.
+    pub is_last: bool,
 }
 
 pub enum Message {
     Observed(Observation),
+    /// A card's vGPUs, ahead of the reading that lists them.
+    Guests(Uuid, Vec<Guest>),
     Polled(Status),
 }
 
@@ -65,11 +71,12 @@ pub struct Status {
 }
 
 /// Starts the source as a task, which ends, with its child, when the runtime does.
-pub fn start(root: DriverRoot) -> (mpsc::Sender<Poll>, mpsc::Receiver<Message>) {
+pub fn start(root: DriverRoot, use_gpm: bool) -> (mpsc::Sender<Poll>, mpsc::Receiver<Message>) {
     let (poll, mut polls) = mpsc::channel(1);
     let (messages, received) = mpsc::channel(64);
     let mut source = Source {
         root,
+        use_gpm,
         messages,
         connection: None,
         abandoned: Abandoned::default(),
@@ -91,6 +98,7 @@ pub fn start(root: DriverRoot) -> (mpsc::Sender<Poll>, mpsc::Receiver<Message>) 
 
 struct Source {
     root: DriverRoot,
+    use_gpm: bool,
     messages: mpsc::Sender<Message>,
     connection: Option<Connection>,
     abandoned: Abandoned,
@@ -115,6 +123,7 @@ struct Card {
     sampler: Sampler,
     /// When its process list was last read, and its used memory then.
     listed: Option<(Moment, Known<u64>)>,
+    vitals_due: Option<Moment>,
 }
 
 impl Source {
@@ -167,7 +176,15 @@ impl Source {
         let spawned = Connection::spawn(&self.root);
         let mut connection = spawned
             .map_err(|error| Problem::Other(format!("its process cannot start: {error}")))?;
-        let problem = match connection.ask(&Request::Start, START_DEADLINE).await {
+        let problem = match connection
+            .ask(
+                &Request::Start {
+                    use_gpm: self.use_gpm,
+                },
+                START_DEADLINE,
+            )
+            .await
+        {
             Ok(Started::Ready { cards }) => {
                 self.slots.resize(
                     cards.min(MAX_CARDS) as usize,
@@ -223,25 +240,38 @@ impl Source {
         let recent_list = card
             .listed
             .filter(|&(at, _)| !changed && clock::now() - at < LIST_PERIOD);
+        let with_vitals = poll.is_last || card.vitals_due.is_none_or(|due| clock::now() >= due);
+        if with_vitals {
+            // The cards take turns, so that no one poll holds the driver's lock for long.
+            let first = Duration::from_secs(index as u64 % VITALS_PERIOD.as_secs());
+            let wait = VITALS_PERIOD - card.vitals_due.map_or(first, |_| Duration::ZERO);
+            card.vitals_due = Some(clock::now() + wait - POLL_SLACK);
+        }
         let request = Request::Read(Read {
+            with_vitals,
             index: index as u32,
             cursor_micros: card.sampler.cursor(),
             skip_list_at_bytes: recent_list.map(|(_, used)| used),
         });
-        let raw: RawReading = connection.ask(&request, READ_DEADLINE).await?;
-        if raw.holders.is_some() {
+        let mut raw: RawReading = connection.ask(&request, READ_DEADLINE).await?;
+        let guests = std::mem::take(&mut raw.guests);
+        if raw.rest.holders.is_some() {
             card.listed = Some((
                 clock::now(),
-                raw.gauges.memory.map(|memory| memory.used_bytes),
+                raw.rest.gauges.memory.map(|memory| memory.used_bytes),
             ));
         }
         let reading = Box::new(card.sampler.read(
             raw,
             clock::since_epoch(SystemTime::now()).as_micros() as u64,
+            clock::now(),
         ));
         self.status.rejected_samples += std::mem::take(&mut card.sampler.rejected);
         if self.slots[index].backoff.succeeded() {
             info!("{uuid} answers again");
+        }
+        if !guests.is_empty() {
+            self.send(Message::Guests(uuid.clone(), guests)).await;
         }
         self.observed(Fact::Reading { uuid, reading }).await;
         Ok(())

@@ -1,16 +1,16 @@
 //! What the agent and its NVML child say to each other, one JSON value a line.
 //!
 //! Each request is about one card, so the agent knows which card a hang or a crash belongs to.
-//! The child keeps no history, so a new one can take over at any time.
+//! The child keeps no history but GPM's last sample, so a new one can take over at any time.
 
 use serde::{Deserialize, Serialize};
 
-use crate::observation::{Gauges, Gpu, Holder, Known};
+use crate::observation::{Gpu, Known, Reading, Row};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Answered with [`Started`].
-    Start,
+    Start { use_gpm: bool },
     /// Answered with [`Described`].
     Describe { index: u32 },
     /// Answered with [`RawReading`].
@@ -24,6 +24,7 @@ pub struct Read {
     pub cursor_micros: u64,
     /// The costly process list is skipped if the card's used memory is still this.
     pub skip_list_at_bytes: Option<Known<u64>>,
+    pub with_vitals: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,9 +65,19 @@ pub enum Problem {
 pub struct RawReading {
     pub percent_now: Known<u32>,
     pub samples: Known<Vec<Sample>>,
-    pub rows: Known<Vec<Row>>,
-    pub holders: Option<Known<Vec<Holder>>>,
-    pub gauges: Gauges,
+    pub rows: Known<Vec<StampedRow>>,
+    pub has_gpm: Known<()>,
+    /// On a vGPU host, when the holders were read.
+    pub guests: Vec<Guest>,
+    /// All but busy time and rows, which are made from the above.
+    pub rest: Reading,
+}
+
+/// A vGPU, and the UUID of the virtual machine that has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Guest {
+    pub vgpu: u32,
+    pub machine_id: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -77,10 +88,7 @@ pub struct Sample {
 
 /// One pid's utilization since the cursor.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Row {
-    pub pid: u32,
+pub struct StampedRow {
     pub unix_micros: u64,
-    pub percent: u32,
-    /// The largest of the other engines' figures, by which garbage shows.
-    pub other_percent: u32,
+    pub row: Row,
 }

@@ -2,8 +2,8 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::protocol::{RawReading, Row, Sample};
-use crate::observation::{Busy, Known, Reading};
+use super::protocol::{RawReading, Sample, StampedRow};
+use crate::observation::{Absence, Busy, InstanceReading, Known, Mode, Moment, Reading, Row};
 
 /// All times here are Unix microseconds, as the driver stamps them.
 type Micros = u64;
@@ -31,7 +31,7 @@ pub struct Sampler {
     percent_then: u32,
     /// Where the last reading's window ended.
     window_end: Micros,
-    polled: Option<Micros>,
+    polled: Option<(Micros, Moment)>,
     periods: VecDeque<Micros>,
     /// Samples and rows that cannot be true.
     pub rejected: u64,
@@ -43,10 +43,14 @@ impl Sampler {
         self.cursor
     }
 
-    pub fn read(&mut self, raw: RawReading, now: Micros) -> Reading {
+    /// `now` and `at` are the same time, by the driver's clock and by one that is never set.
+    pub fn read(&mut self, raw: RawReading, now: Micros, at: Moment) -> Reading {
         let asked_from = self.cursor.max(now.saturating_sub(OLDEST_USABLE_ROW));
-        // The first poll, and the first after the clock was set back, only mark a beginning.
-        let last_poll = self.polled.replace(now).filter(|&last| last <= now);
+        // The first poll, and the first after the clock was set, only mark a beginning.
+        let last_poll = self.polled.replace((now, at)).and_then(|(last, then)| {
+            let passed = now.checked_sub(last)?;
+            (passed.abs_diff((at - then).as_micros() as Micros) <= CLOCK_SLACK).then_some(last)
+        });
         if last_poll.is_none() {
             (self.cursor, self.counted_until, self.window_end) = (0, now, now);
             self.percent_then = raw.percent_now.unwrap_or(0).min(100);
@@ -54,6 +58,23 @@ impl Sampler {
         let last_poll = last_poll.unwrap_or(now);
         if now - last_poll > RING_LIFE {
             self.window_end = now - RING_LIFE;
+        }
+        if raw.rest.mode == Mode::Mig {
+            let window = self.end_window(now);
+            let busy = raw
+                .has_gpm
+                .and_then(|()| of_instances(&raw.rest.instances, window));
+            let explain = |why| {
+                if why == Absence::NotSupported {
+                    Absence::MigWithoutGpm
+                } else {
+                    why
+                }
+            };
+            return Reading {
+                busy: busy.map_err(explain),
+                ..raw.rest
+            };
         }
 
         let percent_now = raw.percent_now.and_then(|percent| self.checked(percent));
@@ -64,26 +85,23 @@ impl Sampler {
             Err(_) => percent_now.map(|percent| self.extrapolated(percent, last_poll, now)),
         };
 
-        let weights = raw.rows.map(|rows| {
-            let (weights, are_stale) = self.weights(&rows, asked_from, now);
+        let rows = raw.rows.map(|rows| {
+            let (rows, are_stale) = self.valid_rows(&rows, asked_from, now);
             if let Ok(busy) = &mut busy {
                 busy.estimated |= are_stale;
             }
-            weights
+            rows
         });
         Reading {
             busy,
-            weights,
-            holders: raw.holders,
-            gauges: raw.gauges,
+            rows,
+            ..raw.rest
         }
     }
 
     fn checked(&mut self, percent: u32) -> Known<u32> {
         self.rejected += u64::from(percent > 100);
-        (percent <= 100)
-            .then_some(percent)
-            .ok_or(crate::observation::Absence::Failed)
+        (percent <= 100).then_some(percent).ok_or(Absence::Failed)
     }
 
     fn valid_samples(&mut self, mut samples: Vec<Sample>, now: Micros) -> Vec<Sample> {
@@ -179,14 +197,19 @@ impl Sampler {
     }
 
     /// Also says whether they come from rows stamped before the cursor, for want of newer ones.
-    fn weights(&mut self, rows: &[Row], cursor: Micros, now: Micros) -> (Vec<(u32, u32)>, bool) {
-        let stamped_after = |oldest: Micros| -> Vec<(u32, u32)> {
-            let valid = rows.iter().filter(|row| {
+    fn valid_rows(&mut self, rows: &[StampedRow], cursor: Micros, now: Micros) -> (Vec<Row>, bool) {
+        let stamped_after = |oldest: Micros| -> Vec<Row> {
+            let valid = rows.iter().filter(|StampedRow { unix_micros, row }| {
                 row.pid != 0
-                    && row.percent.max(row.other_percent) <= 100
-                    && (oldest + 1..=now + CLOCK_SLACK).contains(&row.unix_micros)
+                    && row
+                        .general
+                        .max(row.memory)
+                        .max(row.encoder)
+                        .max(row.decoder)
+                        <= 100
+                    && (oldest + 1..=now + CLOCK_SLACK).contains(unix_micros)
             });
-            valid.map(|row| (row.pid, row.percent)).collect()
+            valid.map(|stamped| stamped.row).collect()
         };
         let fresh = stamped_after(cursor);
         let stale = if fresh.is_empty() {
@@ -195,10 +218,39 @@ impl Sampler {
             Vec::new()
         };
         let are_stale = !stale.is_empty();
-        let weights = if are_stale { stale } else { fresh };
-        self.rejected += (rows.len() - weights.len()) as u64;
-        (weights, are_stale)
+        let valid = if are_stale { stale } else { fresh };
+        self.rejected += (rows.len() - valid.len()) as u64;
+        (valid, are_stale)
     }
+}
+
+/// A MIG card's busy time is that of its instances. One that has none does nothing in `window`.
+fn of_instances(instances: &[InstanceReading], window: Duration) -> Known<Busy> {
+    if instances.is_empty() {
+        return Ok(Busy {
+            window,
+            ..Busy::default()
+        });
+    }
+    let sum = |a: Known<Busy>, b: Known<Busy>| match (a, b) {
+        (Ok(a), Ok(b)) => Ok(Busy {
+            time: a.time + b.time,
+            window: a.window.max(b.window),
+            estimated: false,
+        }),
+        _ => a.or(b),
+    };
+    let is_measured = |read: &&InstanceReading| {
+        !read
+            .profile
+            .as_ref()
+            .is_ok_and(|profile| profile.window.is_zero())
+    };
+    let measured = instances
+        .iter()
+        .filter(is_measured)
+        .map(InstanceReading::busy);
+    measured.reduce(sum).unwrap_or(Ok(Busy::default()))
 }
 
 #[cfg(test)]

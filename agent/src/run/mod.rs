@@ -1,5 +1,6 @@
 //! `gpuledger run`: the one loop that drives the sources, the ledger and the export.
 
+mod books;
 mod notices;
 mod sources;
 
@@ -12,12 +13,10 @@ use tokio::{
 };
 use tracing::info;
 
-use self::sources::Sources;
+use self::{books::Books, sources::Sources};
 use crate::{
     cli, clock,
-    driver::DriverRoot,
     export::{Exporter, Settings},
-    ledger::Ledger,
     logging,
 };
 
@@ -58,11 +57,11 @@ pub fn run(options: cli::Run) -> Result<()> {
 async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) -> Result<()> {
     let stop = stop_request(options.duration)?;
     tokio::pin!(stop);
-    let mut ledger = Ledger::new(clock::now());
-    let mut sources = Sources::start(DriverRoot(options.driver_root.clone()), &mut ledger);
+    let mut books = Books::open(clock::now(), options.idle_after, options.record.as_deref())?;
+    let mut sources = Sources::start(options, &mut books);
 
     let mut stopping = tokio::select! {
-        _ = timeout(FIRST_POLL_WAIT, sources.poll_and_wait(&mut ledger)) => false,
+        _ = timeout(FIRST_POLL_WAIT, sources.poll_and_wait(&mut books)) => false,
         () = &mut stop => true,
     };
     release_free_memory();
@@ -78,8 +77,8 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
     while !stopping {
         tokio::select! {
             () = &mut stop => stopping = true,
-            _ = polls.tick() => sources.poll(&mut ledger),
-            news = sources.next(&mut ledger, read_probes_at.is_none()) => {
+            _ = polls.tick() => sources.poll(&mut books),
+            news = sources.next(&mut books, read_probes_at.is_none()) => {
                 if news == sources::News::Probes {
                     read_probes_at = Some(Instant::now() + GATHER);
                 }
@@ -87,26 +86,27 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
             () = until(read_probes_at) => {
                 read_probes_at = None;
                 let until = clock::now() - SETTLE_DELAY;
-                sources.catch_up(&mut ledger);
-                ledger.book(until);
+                sources.catch_up(&mut books);
+                books.book(until);
             }
             _ = settlings.tick() => {
                 let until = clock::now() - SETTLE_DELAY;
-                sources.catch_up(&mut ledger);
-                exporter.send_records(ledger.settle(until));
+                sources.catch_up(&mut books);
+                exporter.send_records(books.settle(until));
                 until_export -= 1;
-                if until_export == 0 || ledger.is_crowded() {
+                if until_export == 0 || books.is_crowded() {
                     until_export = settlings_per_export;
-                    exporter.send_snapshot(ledger.snapshot(), sources.health());
+                    exporter.send_snapshot(books.snapshot(), sources.health());
                 }
             }
         }
     }
 
-    let _ = timeout(LAST_POLL_WAIT, sources.poll_and_wait(&mut ledger)).await;
-    sources.finish(&mut ledger);
-    exporter.send_records(ledger.close(clock::now()));
-    exporter.send_snapshot(ledger.snapshot(), sources.health());
+    sources.is_stopping = true;
+    let _ = timeout(LAST_POLL_WAIT, sources.poll_and_wait(&mut books)).await;
+    sources.finish(&mut books);
+    exporter.send_records(books.close(clock::now()));
+    exporter.send_snapshot(books.snapshot(), sources.health());
     Ok(())
 }
 

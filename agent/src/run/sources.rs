@@ -5,14 +5,17 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::notices::{self, DriverState};
+use super::{
+    books::Books,
+    notices::{self, DriverState},
+};
 use crate::{
-    clock,
+    cli, clock,
     driver::{DriverFiles, DriverRoot, Version},
     health::Health,
-    ledger::Ledger,
+    host::{machines::Machines, pci::Pci, ports::Ports, surroundings::Surroundings},
     nvml::{self, Message, Poll},
-    observation::{ContextKind, Fact, Moment, Observation, ProcessId, Reading},
+    observation::{ContextKind, Fact, Mode, Moment, Observation, ProcessId, Reading},
     probes::{LoadError, Probes},
     processes::{self, Found, Living},
 };
@@ -43,10 +46,17 @@ pub struct Sources {
     /// Since the last poll. `None` when there were too many to list.
     changed_contexts: Option<Vec<ContextKind>>,
     announced: DriverState,
+    pci: Pci,
+    machines: Machines,
+    surroundings: Surroundings,
+    ports: Ports,
+    /// The next poll is the last, so it reads the slow values too.
+    pub is_stopping: bool,
 }
 
 impl Sources {
-    pub fn start(root: DriverRoot, ledger: &mut Ledger) -> Self {
+    pub fn start(options: &cli::Run, books: &mut Books) -> Self {
+        let root = DriverRoot(options.driver_root.clone());
         let files = root.files();
         let probes = Probes::attach(&files, root.version().as_deref().and_then(Version::parse));
         if let Err(error) = &probes {
@@ -55,7 +65,7 @@ impl Sources {
                  statuses or short jobs: {error}"
             );
         }
-        let (polls, messages) = nvml::start(root.clone());
+        let (polls, messages) = nvml::start(root.clone(), !options.no_gpm);
         let mut sources = Self {
             root,
             files,
@@ -68,44 +78,67 @@ impl Sources {
             nvml: None,
             changed_contexts: None,
             announced: DriverState::WORKING,
+            pci: Pci::scan(&options.host_root),
+            machines: Machines::new(&options.host_root),
+            surroundings: Surroundings::new(&options.host_root),
+            ports: Ports::new(&options.host_root),
+            is_stopping: false,
         };
         // The probes are attached by now, so a process is either seen by them or found here.
-        sources.scan(ledger);
+        sources.scan(books);
         sources
     }
 
     /// Starts a round of NVML reads, unless one is under way, and looks for what has changed.
-    pub fn poll(&mut self, ledger: &mut Ledger) {
-        self.follow_driver(ledger);
+    pub fn poll(&mut self, books: &mut Books) {
+        self.follow_driver(books);
         if self.probes.is_err() || clock::now() - self.exits_checked >= EXIT_CHECK_PERIOD {
-            self.find_exits(ledger);
+            self.find_exits(books);
         }
         if !self.is_polling {
             let changed = self
                 .changed_contexts
                 .replace(Vec::new())
                 .filter(|_| self.probes.is_ok());
-            self.is_polling = self.polls.try_send(Poll { changed }).is_ok();
+            self.is_polling = self
+                .polls
+                .try_send(Poll {
+                    changed,
+                    is_last: self.is_stopping,
+                })
+                .is_ok();
+        }
+        self.poll_host(books);
+    }
+
+    fn poll_host(&mut self, books: &mut Books) {
+        let at = clock::now();
+        self.ports.poll(at);
+        for fact in self.machines.poll(&self.pci, at) {
+            self.complete_and_observe(Observation { at, fact }, books);
+        }
+        for fact in self.surroundings.poll(at, self.is_stopping) {
+            books.observe(Observation { at, fact });
         }
     }
 
     /// Waits for a whole round that begins now or later.
-    pub async fn poll_and_wait(&mut self, ledger: &mut Ledger) {
-        self.finish_poll(ledger).await;
-        self.poll(ledger);
-        self.finish_poll(ledger).await;
+    pub async fn poll_and_wait(&mut self, books: &mut Books) {
+        self.finish_poll(books).await;
+        self.poll(books);
+        self.finish_poll(books).await;
     }
 
-    async fn finish_poll(&mut self, ledger: &mut Ledger) {
+    async fn finish_poll(&mut self, books: &mut Books) {
         while self.is_polling {
-            if self.next(ledger, true).await == News::Probes {
-                self.read_probes(ledger);
+            if self.next(books, true).await == News::Probes {
+                self.read_probes(books);
             }
         }
     }
 
     /// Waits for the next thing to happen. Safe to cancel.
-    pub async fn next(&mut self, ledger: &mut Ledger, wake_for_probes: bool) -> News {
+    pub async fn next(&mut self, books: &mut Books, wake_for_probes: bool) -> News {
         let probes = async {
             match &self.probes {
                 Ok(probes) if wake_for_probes => probes.news().await,
@@ -113,22 +146,28 @@ impl Sources {
             }
         };
         tokio::select! {
-            Some(message) = self.messages.recv() => self.receive(message, ledger),
+            Some(message) = self.messages.recv() => self.receive(message, books),
             () = probes => News::Probes,
         }
     }
 
     /// Gives the ledger all that the sources have up to now.
-    pub fn catch_up(&mut self, ledger: &mut Ledger) {
-        self.read_probes(ledger);
+    pub fn catch_up(&mut self, books: &mut Books) {
+        self.read_probes(books);
         while let Ok(message) = self.messages.try_recv() {
-            self.receive(message, ledger);
+            self.receive(message, books);
+        }
+        if let Some(observation) = self.ports.receive() {
+            books.observe(observation);
         }
     }
 
-    pub fn finish(&mut self, ledger: &mut Ledger) {
-        self.find_exits(ledger);
-        self.catch_up(ledger);
+    pub fn finish(&mut self, books: &mut Books) {
+        self.find_exits(books);
+        self.catch_up(books);
+        if let Some(observation) = self.ports.read_last() {
+            books.observe(observation);
+        }
     }
 
     pub fn summary(&self) -> String {
@@ -170,13 +209,14 @@ impl Sources {
         }
     }
 
-    fn receive(&mut self, message: Message, ledger: &mut Ledger) -> News {
+    fn receive(&mut self, message: Message, books: &mut Books) -> News {
         match message {
             Message::Observed(observation) => {
-                if let Fact::Reading { reading, .. } = &observation.fact {
-                    self.introduce(reading, observation.at, ledger);
-                }
-                ledger.observe(observation);
+                self.complete_and_observe(observation, books);
+                News::Reading
+            }
+            Message::Guests(card, guests) => {
+                self.machines.follow_guests(card, &guests, clock::now());
                 News::Reading
             }
             Message::Polled(status) => {
@@ -197,30 +237,46 @@ impl Sources {
         }
     }
 
-    /// Looks up the pids that only NVML knows of.
-    fn introduce(&mut self, reading: &Reading, at: Moment, ledger: &mut Ledger) {
+    /// Adds what the host knows to a fact about a card.
+    fn complete_and_observe(&mut self, mut observation: Observation, books: &mut Books) {
+        match &mut observation.fact {
+            Fact::Gpu(gpu) => gpu.numa_node = gpu.pci.and_then(|pci| self.pci.numa_node(pci)),
+            Fact::Reading { uuid, reading } => {
+                if reading.mode == Mode::VgpuHost {
+                    self.machines.name_guests(uuid, reading);
+                }
+                self.introduce(reading, observation.at, books);
+            }
+            _ => {}
+        }
+        books.observe(observation);
+    }
+
+    /// Looks up the pids that only a reading knows of.
+    fn introduce(&mut self, reading: &Reading, at: Moment, books: &mut Books) {
         let listed = reading
             .holders
             .iter()
             .flatten()
             .flatten()
             .map(|holder| holder.pid);
-        let working = reading.weights.iter().flatten().map(|&(pid, _)| pid);
+        let working = reading.rows.iter().flatten().map(|row| row.pid);
         let unknown = listed.chain(working).filter(|&pid| !self.living.has(pid));
         // In another pid namespace, a pid of the host's may be some other process's here.
-        let pids_agree = !matches!(self.probes, Err(LoadError::OtherPidNamespace));
+        let pids_agree = !matches!(self.probes, Err(LoadError::OtherPidNamespace))
+            || matches!(reading.mode, Mode::VgpuHost | Mode::Passthrough);
         let ours = unknown.filter(|&pid| pids_agree || processes::has_open(pid, &self.files));
         let found: Vec<Found> = ours.filter_map(processes::look_up).collect();
         if !found.is_empty() {
             // They may be in the ring buffer, with an earlier time than this.
-            self.read_probes(ledger);
+            self.read_probes(books);
         }
         for found in found {
-            self.found(found, at, ledger);
+            self.found(found, at, books);
         }
     }
 
-    fn follow_driver(&mut self, ledger: &mut Ledger) {
+    fn follow_driver(&mut self, books: &mut Books) {
         let files = self.root.files();
         let has_new_files = files.keys().any(|id| !self.files.contains_key(id));
         self.files = files;
@@ -232,20 +288,20 @@ impl Sources {
             probes.follow_driver(&self.files, version.as_deref().and_then(Version::parse));
         }
         if has_new_files {
-            self.scan(ledger);
+            self.scan(books);
         }
     }
 
-    fn scan(&mut self, ledger: &mut Ledger) {
+    fn scan(&mut self, books: &mut Books) {
         let at = clock::now();
         if !self.files.is_empty() {
             for found in processes::scan(&self.files) {
-                self.found(found, at, ledger);
+                self.found(found, at, books);
             }
         }
     }
 
-    fn found(&mut self, found: Found, at: Moment, ledger: &mut Ledger) {
+    fn found(&mut self, found: Found, at: Moment, books: &mut Books) {
         if let Ok(probes) = &mut self.probes {
             probes.watch(found.id);
         }
@@ -254,25 +310,25 @@ impl Sources {
                 at,
                 fact: found.into(),
             },
-            ledger,
+            books,
         );
     }
 
-    fn find_exits(&mut self, ledger: &mut Ledger) {
+    fn find_exits(&mut self, books: &mut Books) {
         self.exits_checked = clock::now();
         let gone = self.living.gone();
         if !gone.is_empty() {
             // The probes report an exit before `/proc` shows it, and know its time and status.
-            self.read_probes(ledger);
+            self.read_probes(books);
         }
         for id in gone {
             if self.living.has(id.pid) {
-                self.missed_exit(id, clock::now(), ledger);
+                self.missed_exit(id, clock::now(), books);
             }
         }
     }
 
-    fn missed_exit(&mut self, id: ProcessId, at: Moment, ledger: &mut Ledger) {
+    fn missed_exit(&mut self, id: ProcessId, at: Moment, books: &mut Books) {
         if let Ok(probes) = &mut self.probes {
             probes.missed_exit(id, at);
         }
@@ -281,11 +337,11 @@ impl Sources {
                 at,
                 fact: Fact::Exit { id, status: None },
             },
-            ledger,
+            books,
         );
     }
 
-    fn read_probes(&mut self, ledger: &mut Ledger) {
+    fn read_probes(&mut self, books: &mut Books) {
         for observation in self.probes.as_mut().map(Probes::read).unwrap_or_default() {
             if let (Fact::Context { on, .. }, Some(changed)) =
                 (&observation.fact, &mut self.changed_contexts)
@@ -295,14 +351,15 @@ impl Sources {
                 self.changed_contexts
                     .take_if(|changed| changed.len() > MAX_CHANGED_CONTEXTS);
             }
-            self.pass_on(observation, ledger);
+            self.pass_on(observation, books);
         }
     }
 
-    fn pass_on(&mut self, observation: Observation, ledger: &mut Ledger) {
+    fn pass_on(&mut self, observation: Observation, books: &mut Books) {
+        self.surroundings.follow(&observation.fact);
         if let Some(replaced) = self.living.follow(&observation.fact) {
-            self.missed_exit(replaced, observation.at, ledger);
+            self.missed_exit(replaced, observation.at, books);
         }
-        ledger.observe(observation);
+        books.observe(observation);
     }
 }

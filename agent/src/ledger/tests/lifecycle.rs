@@ -268,7 +268,7 @@ fn without_a_list_work_is_a_sign_of_holding() {
 
 #[test]
 fn a_context_goes_to_the_gpu_that_it_names_even_if_that_is_described_later() {
-    let mut ledger = Ledger::new(moment(0));
+    let mut ledger = Ledger::new(moment(0), IDLE_AFTER);
     let gpu = |index| {
         Fact::Gpu(Gpu {
             uuid: uuid(index),
@@ -303,4 +303,41 @@ fn a_flood_of_calls_does_not_crowd_out_an_exit() {
     host.exit(1);
     let snapshot = host.snapshot();
     assert!(snapshot.dropped.observations > 0 && use_of(&snapshot, "a").processes == 0);
+}
+
+#[test]
+fn a_moved_process_leaves_what_it_has_used_behind() {
+    let mut host = Host::new();
+    host.open(1, "before", 0);
+    host.run_listing(1, &[1]);
+    host.run(4, 50, &[(1, 50)]);
+    host.tell(Fact::Moved {
+        id: id(1),
+        identity: identity("after"),
+    });
+    host.run(10, 100, &[(1, 100)]);
+    let snapshot = host.snapshot();
+    let of = |name| {
+        let used = use_of(&snapshot, name);
+        (
+            used.held.as_secs(),
+            sum(&used.busy_nanos),
+            used.memory_bytes,
+        )
+    };
+    assert_eq!(
+        [of("before"), of("after")],
+        [
+            (5, Some(2 * SECOND), Some(0)),
+            (10, Some(10 * SECOND), Some(GIB))
+        ]
+    );
+    let [span] = &host.records.spans[..] else {
+        panic!("{:?}", host.records.spans)
+    };
+    assert_eq!(
+        (&*span.workload.key, span.gpus[0].1.busy_nanos),
+        ("before", Some(2 * SECOND))
+    );
+    assert!(host.records.usage[0].ended);
 }

@@ -1,17 +1,23 @@
 //! Histories replayed through the ledger, with no kernel and no clock.
 
+mod billing;
+mod device;
 mod lifecycle;
+mod mig;
+mod mps;
+mod promises;
 mod properties;
+mod replay;
 mod sharing;
 
-use super::*;
-use crate::{
-    identity::Kind,
-    observation::{Absence, Busy, CallKind, ContextKind, Durations, ExitStatus, Gauges, Holder},
-};
+use self::promises::Auditor;
+use super::{recording::Entry, *};
+use crate::{identity::Kind, observation::*};
 
 const SECOND: u64 = 1_000_000_000;
 const JOULE: u64 = 1_000_000;
+const GIB: u64 = 1 << 30;
+const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 /// A host with two GPUs, `GPU-0` and `GPU-1`. Times are in milliseconds.
 struct Host {
@@ -19,6 +25,9 @@ struct Host {
     now: u64,
     millijoules: [u64; 2],
     records: Records,
+    auditor: Auditor,
+    /// All that has been done to the ledger.
+    recording: Vec<Entry>,
 }
 
 fn moment(milliseconds: u64) -> Moment {
@@ -49,10 +58,30 @@ fn process(id: ProcessId, name: &str) -> Fact {
     Fact::Process {
         id,
         name: "python".to_owned(),
-        identity: Arc::new(Identity {
-            workload: workload(name),
-            slurm_step: None,
-        }),
+        identity: identity(name),
+    }
+}
+
+fn identity(name: &str) -> Arc<Identity> {
+    Arc::new(Identity {
+        workload: workload(name),
+        slurm_step: None,
+    })
+}
+
+fn holder(pid: u32, gibibytes: u64) -> Holder {
+    Holder {
+        pid,
+        memory_bytes: Some(gibibytes * GIB),
+        ..Holder::default()
+    }
+}
+
+fn row(&(pid, general): &(u32, u32)) -> Row {
+    Row {
+        pid,
+        general,
+        ..Row::default()
     }
 }
 
@@ -84,7 +113,13 @@ fn calls(id: ProcessId, operation: &'static str, count: u64) -> Fact {
 impl Host {
     fn new() -> Self {
         let mut host = Self {
-            ledger: Ledger::new(moment(0)),
+            ledger: Ledger::new(moment(0), IDLE_AFTER),
+            auditor: Auditor::default(),
+            recording: vec![Entry::Start {
+                version: recording::VERSION,
+                at: moment(0),
+                idle_after: IDLE_AFTER,
+            }],
             now: 0,
             millijoules: [5_000_000; 2],
             records: Records::default(),
@@ -106,10 +141,16 @@ impl Host {
     }
 
     fn tell(&mut self, fact: Fact) {
-        self.ledger.observe(Observation {
-            at: moment(self.now),
+        self.tell_at(self.now, fact);
+    }
+
+    fn tell_at(&mut self, milliseconds: u64, fact: Fact) {
+        let observation = Observation {
+            at: moment(milliseconds),
             fact,
-        });
+        };
+        self.recording.push(Entry::Observe(observation.clone()));
+        self.ledger.observe(observation);
     }
 
     fn open(&mut self, pid: u32, name: &str, gpu: usize) {
@@ -133,13 +174,13 @@ impl Host {
                 window,
                 estimated: false,
             }),
-            weights: Ok(rows.to_vec()),
-            holders: None,
+            rows: Ok(rows.iter().map(row).collect()),
             gauges: Gauges {
                 energy_millijoules: Ok(self.millijoules[gpu]),
                 power_milliwatts: Ok(100_000 + 4000 * percent),
                 ..Gauges::absent(Absence::NotSupported)
             },
+            ..Reading::absent(Mode::Whole, Absence::NotSupported)
         }
     }
 
@@ -173,19 +214,14 @@ impl Host {
     }
 
     fn run_listing(&mut self, seconds: u32, pids: &[u32]) {
-        let holders: Vec<_> = pids
-            .iter()
-            .map(|&pid| Holder {
-                pid,
-                memory_bytes: Some(1 << 30),
-            })
-            .collect();
+        let holders: Vec<_> = pids.iter().map(|&pid| holder(pid, 1)).collect();
         self.run_with(seconds, 0, &[], |reading| {
             reading.holders = Some(Ok(holders.clone()))
         });
     }
 
     fn settle(&mut self) {
+        self.recording.push(Entry::Settle(moment(self.now)));
         let records = self.ledger.settle(moment(self.now));
         self.records.spans.extend(records.spans);
         self.records.usage.extend(records.usage);
@@ -193,8 +229,9 @@ impl Host {
 
     fn snapshot(&mut self) -> Snapshot {
         self.settle();
+        self.recording.push(Entry::Snapshot);
         let snapshot = self.ledger.snapshot();
-        assert_adds_up(&snapshot);
+        self.auditor.check(&snapshot);
         snapshot
     }
 }
@@ -210,28 +247,6 @@ fn unattributed(balance: &Option<Balance>, why: Remainder) -> u64 {
     balance.as_ref().unwrap().unattributed[&why]
 }
 
-fn assert_adds_up(snapshot: &Snapshot) {
-    for device in &snapshot.devices {
-        let uses = || {
-            snapshot
-                .workloads
-                .iter()
-                .flat_map(|totals| &totals.gpus)
-                .filter(|used| used.gpu == device.gpu.uuid)
-        };
-        let busy: u64 = uses().filter_map(|used| sum(&used.busy_nanos)).sum();
-        let energy: u64 = uses()
-            .filter_map(|used| sum(&used.energy_microjoules))
-            .sum();
-        for (workloads, balance) in [
-            (busy, &device.busy_nanos),
-            (energy, &device.energy_microjoules),
-        ] {
-            let balance = balance.clone().unwrap_or_default();
-            assert_eq!(
-                workloads + balance.ended + sum(&balance.unattributed).unwrap_or(0),
-                balance.total
-            );
-        }
-    }
+fn value(Ratio { part, whole }: Ratio) -> f64 {
+    part as f64 / whole as f64
 }

@@ -3,13 +3,17 @@
 use super::*;
 
 #[test]
-fn rows_are_weights_and_the_device_is_the_total() {
+fn time_sliced_pods_get_their_own_parts_of_the_cards_total() {
     let mut host = Host::new();
     for (pid, name) in [(1, "a"), (2, "b"), (3, "idle")] {
         host.open(pid, name, 0);
     }
     host.run(100, 70, &[(1, 25), (2, 10)]);
     let snapshot = host.snapshot();
+    assert_eq!(
+        snapshot.devices[0].busy_nanos.as_ref().unwrap().total,
+        70 * SECOND
+    );
     for (name, seconds) in [("a", 50), ("b", 20), ("idle", 0)] {
         assert_eq!(
             use_of(&snapshot, name).busy_nanos,
@@ -17,9 +21,9 @@ fn rows_are_weights_and_the_device_is_the_total() {
         );
         assert_eq!(
             use_of(&snapshot, name).utilization,
-            Some(Utilization {
-                busy_nanos: seconds * SECOND,
-                window_nanos: 100 * SECOND
+            Some(Ratio {
+                part: seconds * SECOND,
+                whole: 100 * SECOND
             })
         );
     }
@@ -76,7 +80,7 @@ fn a_short_hold_pays_only_for_its_own_moment() {
 
 #[test]
 fn without_rows_only_a_sole_holder_gets_the_work() {
-    let no_rows = |reading: &mut Reading| reading.weights = Err(Absence::NotSupported);
+    let no_rows = |reading: &mut Reading| reading.rows = Err(Absence::NotSupported);
     let mut host = Host::new();
     host.open(1, "a", 0);
     host.run_with(5, 100, &[], no_rows);
@@ -250,11 +254,75 @@ fn energy_of_failed_reads_is_booked_once_when_the_counter_returns() {
 
 #[test]
 fn without_rows_an_idle_second_does_not_make_shared_work_zero() {
-    let no_rows = |reading: &mut Reading| reading.weights = Err(Absence::NotSupported);
+    let no_rows = |reading: &mut Reading| reading.rows = Err(Absence::NotSupported);
     let mut host = Host::new();
     host.open(1, "a", 0);
     host.open(2, "b", 0);
     host.run_with(1, 0, &[], no_rows);
     host.run_with(3, 100, &[], no_rows);
     assert_eq!(sum(&use_of(&host.snapshot(), "a").busy_nanos), None);
+}
+
+#[test]
+fn energy_is_not_pooled_across_cards() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.open(2, "b", 1);
+    for _ in 0..100 {
+        host.now += 1000;
+        for (gpu, pid, watts) in [(0, 1, 300), (1, 2, 100)] {
+            host.millijoules[gpu] += watts * 1000;
+            host.read(gpu, host.reading(gpu, 100, &[(pid, 100)]));
+        }
+        host.settle();
+    }
+    let snapshot = host.snapshot();
+    let energy = |name| sum(&use_of(&snapshot, name).energy_microjoules);
+    assert_eq!(
+        [energy("a"), energy("b")],
+        [Some(30_000 * JOULE), Some(10_000 * JOULE)]
+    );
+}
+
+#[test]
+fn an_encoder_works_and_pays_for_it_without_busy_time() {
+    let mut host = Host::new();
+    host.run(1, 0, &[]);
+    host.snapshot();
+    host.open(1, "encoder", 0);
+    host.open(2, "idle", 0);
+    for encoder in [0, 49, 99, 52].repeat(25) {
+        let extra = u64::from(encoder) * 400;
+        host.millijoules[0] += extra;
+        host.run_with(1, 0, &[], |reading| {
+            reading.rows = Ok(vec![Row {
+                pid: 1,
+                encoder,
+                ..Row::default()
+            }])
+        });
+    }
+    let snapshot = host.snapshot();
+    let (encoder, idle) = (use_of(&snapshot, "encoder"), use_of(&snapshot, "idle"));
+    let engines: Vec<_> = encoder
+        .engines
+        .iter()
+        .map(|&(engine, ratio)| (engine, value(ratio)))
+        .collect();
+    assert_eq!(
+        engines,
+        [
+            (Engine::Encoder, 0.5),
+            (Engine::Decoder, 0.0),
+            (Engine::Memory, 0.0)
+        ]
+    );
+    assert_eq!(
+        (encoder.billed.idle_nanos, sum(&encoder.energy_microjoules)),
+        (Some(0), Some(7000 * JOULE))
+    );
+    assert_eq!(
+        (idle.billed.idle_nanos, sum(&idle.energy_microjoules)),
+        (Some(100 * SECOND), Some(5000 * JOULE))
+    );
 }

@@ -1,16 +1,27 @@
-//! Loads NVML, and reads a card through it.
+//! NVIDIA's library, and every call to it. All of this runs in the child.
+
+mod card;
+mod gpm;
+mod holders;
+mod mig;
+mod raw;
+mod samples;
+mod vgpu;
+mod vitals;
+mod xids;
 
 use std::{collections::BTreeMap, path::Path};
 
-use nvml_wrapper::{Device, Nvml, enum_wrappers::device::TemperatureSensor, error::NvmlError};
+use nvml_wrapper::{Device, Nvml, error::NvmlError};
 
-use super::{
-    protocol::{Problem, RawReading, Read},
-    raw,
+use self::{
+    card::Card,
+    raw::{get, known, or_else, symbol},
 };
+use super::protocol::{Problem, RawReading, Read};
 use crate::{
     driver::{DriverRoot, Version},
-    observation::{Absence, Gauges, Gpu, Known, Memory, PciAddress},
+    observation::{Gpu, Known, Memory, PciAddress},
 };
 
 pub struct Library {
@@ -21,7 +32,8 @@ pub struct Library {
 
 pub struct Devices<'a> {
     library: &'a Library,
-    by_index: BTreeMap<u32, Device<'a>>,
+    use_gpm: bool,
+    by_index: BTreeMap<u32, Card<'a>>,
 }
 
 impl Library {
@@ -64,9 +76,10 @@ impl Library {
         })
     }
 
-    pub fn devices(&self) -> Devices<'_> {
+    pub fn devices(&self, use_gpm: bool) -> Devices<'_> {
         Devices {
             library: self,
+            use_gpm,
             by_index: BTreeMap::new(),
         }
     }
@@ -93,57 +106,38 @@ impl Devices<'_> {
             }),
             model: device.name().ok(),
             driver_version: self.library.driver_version.clone(),
+            numa_node: None,
         };
-        self.by_index.insert(index, device);
+        let version = gpu.driver_version.as_deref().and_then(Version::parse);
+        self.by_index
+            .insert(index, Card::open(device, version, self.use_gpm));
         Ok(gpu)
     }
 
     /// `None` for a card that has not been described.
-    pub fn read(&self, read: &Read) -> Option<RawReading> {
-        let device = self.by_index.get(&read.index)?;
-        // Read first: if this shows work, the samples read after it must show that work too.
-        let percent_now = known(device.utilization_rates()).map(|rates| rates.gpu);
-        let samples = raw::samples(device, read.cursor_micros);
-        let rows = raw::rows(device, read.cursor_micros);
-        let memory = known(device.memory_info())
-            .map(|memory| Memory {
-                used_bytes: memory.used,
-                total_bytes: memory.total,
-            })
-            .or_else(|_| raw::memory_v1(device));
-        let gauges = Gauges {
-            energy_millijoules: known(device.total_energy_consumption()),
-            power_milliwatts: known(device.power_usage()),
-            temperature_celsius: known(device.temperature(TemperatureSensor::Gpu)),
-            memory,
-        };
-        let version = self
-            .library
-            .driver_version
-            .as_deref()
-            .and_then(Version::parse);
-        let unchanged = read.skip_list_at_bytes == Some(memory.map(|memory| memory.used_bytes));
-        let holders = (!unchanged).then(|| raw::holders(device, version));
-        Some(RawReading {
-            percent_now,
-            samples,
-            rows,
-            holders,
-            gauges,
-        })
+    pub fn read(&mut self, read: &Read) -> Option<RawReading> {
+        Some(self.by_index.get_mut(&read.index)?.read(read))
     }
 }
 
-pub fn known<T>(result: Result<T, NvmlError>) -> Known<T> {
-    /// `NVML_ERROR_ARGUMENT_VERSION_MISMATCH`, which nvml-wrapper has no name for.
-    const VERSION_MISMATCH: u32 = 25;
-    result.map_err(|error| match error {
-        NvmlError::NotSupported
-        | NvmlError::FunctionNotFound
-        | NvmlError::FailedToLoadSymbol(_)
-        | NvmlError::UnexpectedVariant(VERSION_MISMATCH) => Absence::NotSupported,
-        NvmlError::NoPermission => Absence::NoPermission,
-        NvmlError::GpuLost | NvmlError::ResetRequired => Absence::GpuLost,
-        _ => Absence::Failed,
-    })
+/// Of a card or a MIG instance. Drivers before 510 lack the call that nvml-wrapper makes.
+fn memory(device: &Device) -> Known<Memory> {
+    let newer = known(device.memory_info()).map(|memory| Memory {
+        used_bytes: memory.used,
+        free_bytes: memory.free,
+        total_bytes: memory.total,
+        reserved_bytes: Some(memory.reserved),
+    });
+    let memory = or_else(newer, || {
+        let call = symbol(&device.nvml().lib().nvmlDeviceGetMemoryInfo)?;
+        // SAFETY: the handle is live, and the structure is plain numbers.
+        let memory = unsafe { get(|memory| call(device.handle(), memory)) }?;
+        Ok(Memory {
+            used_bytes: memory.used,
+            free_bytes: memory.free,
+            total_bytes: memory.total,
+            reserved_bytes: None,
+        })
+    })?;
+    vitals::above_zero(Ok(memory.total_bytes)).map(|_| memory)
 }

@@ -1,5 +1,9 @@
 //! What the sources tell the ledger.
 
+mod host;
+mod reading;
+mod vitals;
+
 use std::{
     ops::{Add, AddAssign, Sub},
     sync::Arc,
@@ -9,6 +13,7 @@ use std::{
 use gpuledger_ebpf::DURATION_BUCKETS;
 use serde::{Deserialize, Serialize};
 
+pub use self::{host::*, reading::*, vitals::*};
 use crate::identity::Identity;
 
 /// Nanoseconds of the monotonic clock, which the probes use too. Its arithmetic saturates.
@@ -41,15 +46,19 @@ impl Sub for Moment {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(test, derive(Deserialize))]
 pub struct Observation {
     pub at: Moment,
     pub fact: Fact,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(test, derive(Deserialize))]
 pub enum Fact {
     Gpu(Gpu),
+    /// The card is no longer there under this id.
+    GpuGone(Uuid),
     Reading {
         uuid: Uuid,
         reading: Box<Reading>,
@@ -60,6 +69,19 @@ pub enum Fact {
         name: String,
         identity: Arc<Identity>,
     },
+    /// The process has been put in another workload's cgroup.
+    Moved {
+        id: ProcessId,
+        identity: Arc<Identity>,
+    },
+    /// The CPUs that a process may use, and now and then its workload's cgroup.
+    Surroundings {
+        id: ProcessId,
+        cpus: Option<CpuSet>,
+        cgroup: Option<Box<CgroupReading>>,
+    },
+    /// Every port of the host.
+    Ports(Vec<PortReading>),
     /// The process runs another program, which ends its contexts.
     Exec {
         id: ProcessId,
@@ -84,28 +106,28 @@ pub enum Fact {
 }
 
 /// A pid alone is reused; with the start time it is not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
     /// As in `/proc/PID/stat`.
     pub start_ticks: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExitStatus {
     Code(u8),
     Signal(u8),
 }
 
 /// The two signs of a context, each with its own way to name the GPU.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ContextKind {
     /// By the driver's GPU id, if the probes saw it.
     Channel(Option<u32>),
     AddressSpace(Uuid),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct CallKind {
     pub operation: &'static str,
     pub error: Option<&'static str>,
@@ -115,7 +137,7 @@ pub struct CallKind {
 pub const OTHER: &str = "_OTHER";
 
 /// A histogram over [`gpuledger_ebpf::DURATION_BOUNDS_NANOS`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Durations {
     pub buckets: [u64; DURATION_BUCKETS],
     pub total: Duration,
@@ -147,6 +169,7 @@ pub struct Gpu {
     pub pci: Option<PciAddress>,
     pub model: Option<String>,
     pub driver_version: Option<String>,
+    pub numa_node: Option<NumaNode>,
 }
 
 impl Gpu {
@@ -165,77 +188,30 @@ pub struct PciAddress {
     pub device: u8,
 }
 
+impl std::fmt::Display for PciAddress {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self {
+            domain,
+            bus,
+            device,
+        } = self;
+        write!(formatter, "{domain:04x}:{bus:02x}:{device:02x}.0")
+    }
+}
+
 impl PciAddress {
+    /// From `0000:1b:00.0`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split([':', '.']);
+        Some(Self {
+            domain: u32::from_str_radix(parts.next()?, 16).ok()?,
+            bus: u8::from_str_radix(parts.next()?, 16).ok()?,
+            device: u8::from_str_radix(parts.next()?, 16).ok()?,
+        })
+    }
+
     /// The id that the driver gives the GPU at this address (`gpuGenerate32BitId`).
     fn gpu_id(self) -> u32 {
         (self.domain & 0xffff) << 16 | u32::from(self.bus) << 8 | u32::from(self.device)
     }
-}
-
-/// Why the driver gave no value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Absence {
-    NotSupported,
-    NoPermission,
-    GpuLost,
-    /// NVML failed, or gave a value that cannot be true.
-    Failed,
-    /// NVML is missing, or has not answered for this GPU lately.
-    NoAnswer,
-}
-
-pub type Known<T> = Result<T, Absence>;
-
-/// One poll of one GPU.
-#[derive(Clone, Debug)]
-pub struct Reading {
-    pub busy: Known<Busy>,
-    /// Each pid's relative part of `busy`.
-    pub weights: Known<Vec<(u32, u32)>>,
-    /// NVML's process list, when it was read.
-    pub holders: Option<Known<Vec<Holder>>>,
-    pub gauges: Gauges,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Busy {
-    /// Time spent executing since the last reading.
-    pub time: Duration,
-    /// The time that this was measured over.
-    pub window: Duration,
-    /// It rests on something weaker than the driver's samples of this window.
-    pub estimated: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holder {
-    pub pid: u32,
-    pub memory_bytes: Option<u64>,
-}
-
-/// The values that a GPU shows at one moment.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gauges {
-    /// Since the driver was loaded.
-    pub energy_millijoules: Known<u64>,
-    pub power_milliwatts: Known<u32>,
-    pub temperature_celsius: Known<u32>,
-    pub memory: Known<Memory>,
-}
-
-impl Gauges {
-    pub fn absent(why: Absence) -> Self {
-        Self {
-            energy_millijoules: Err(why),
-            power_milliwatts: Err(why),
-            temperature_celsius: Err(why),
-            memory: Err(why),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Memory {
-    pub used_bytes: u64,
-    pub total_bytes: u64,
 }
