@@ -2,6 +2,7 @@
 
 mod bpf_toolchain;
 mod ebpf;
+mod hardware;
 mod lint;
 mod rooted;
 mod test;
@@ -37,6 +38,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
     },
+    /// Check the agent on a real NVIDIA GPU, against CUDA work of known size
+    Hardware(gpuledger_rig::hardware::Options),
     /// Rebuild the committed probe object
     Ebpf {
         /// Change nothing, and fail if the committed object differs
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Task::Test { full, filter } => test::all(full, filter.as_deref()),
         Task::Data { dir } => test::with_data(&dir),
         Task::Bench { args } => rooted::run_binary("bench", &args),
+        Task::Hardware(options) => hardware::run(&options),
         Task::Ebpf { check: false } => ebpf::write(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Lint => lint::run(),

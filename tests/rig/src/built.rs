@@ -44,6 +44,11 @@ pub fn environment() -> Result<Vec<(&'static str, &'static Path)>> {
         .collect()
 }
 
+/// The same for the agent alone.
+pub fn agent_environment() -> Result<Vec<(&'static str, &'static Path)>> {
+    Ok(vec![(AGENT.variable, AGENT.path()?)])
+}
+
 struct Artifact {
     package: &'static str,
     file_name: &'static str,
@@ -73,8 +78,13 @@ impl Artifact {
 
     /// One package at a time: built together, they would share their dependencies' features.
     fn build(&self) -> Result<PathBuf> {
-        // ring is partly C.
-        apt::install(&["gcc", "libc6-dev"])?;
+        // ring is partly C. A machine with a GPU may have a compiler, and no apt.
+        if !["/usr/bin/cc", "/usr/include/stdio.h"]
+            .iter()
+            .all(|path| Path::new(path).exists())
+        {
+            apt::install(&["gcc", "libc6-dev"])?;
+        }
         cargo()
             .args(["build", "--release", "--package", self.package])
             .arg("--message-format=json-render-diagnostics")

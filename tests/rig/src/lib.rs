@@ -4,6 +4,7 @@
 
 pub mod built;
 pub mod collector;
+pub mod hardware;
 pub mod setup;
 pub mod vm;
 
