@@ -6,6 +6,7 @@ mod collector;
 mod command_line;
 mod identify;
 mod nvidia_userspace;
+mod recordings;
 mod short_jobs;
 mod transport;
 mod trouble;

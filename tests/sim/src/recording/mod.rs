@@ -22,15 +22,15 @@ use crate::scenario::{Change, Gpus, Key, Kind, Setting};
 const LENGTH: Duration = Duration::from_millis(2500);
 
 /// These read 0 before time zero, since a reader may count from its own start.
-const CUMULATIVE: [Key; 8] = [
+const COUNTS: [Key; 3] = [Key::EccCorrected, Key::EccUncorrected, Key::PcieReplays];
+/// No card is throttled for hours within a play. So these start at their recorded whole seconds,
+/// and gain only the fraction.
+const TIMES: [Key; 5] = [
     Key::PowerCapNs,
     Key::SyncBoostNs,
     Key::SwThermalNs,
     Key::HwThermalNs,
     Key::PowerBrakeNs,
-    Key::EccCorrected,
-    Key::EccUncorrected,
-    Key::PcieReplays,
 ];
 
 const NEVER_RECORDED: [Key; 5] = [
@@ -132,7 +132,13 @@ fn card(node: &Node, recorded: &BTreeMap<Key, Option<u64>>) -> Result<Gpus> {
         .map(|(&key, &value)| (key, Setting(value)))
         .collect();
     values.extend(NEVER_RECORDED.map(|key| (key, Setting(None))));
-    values.extend(CUMULATIVE.map(|key| (key, Setting(recorded[&key].and(Some(0))))));
+    values.extend(COUNTS.map(|key| (key, Setting(recorded[&key].and(Some(0))))));
+    values.extend(TIMES.map(|key| {
+        (
+            key,
+            Setting(recorded[&key].map(|ns| ns - ns % 1_000_000_000)),
+        )
+    }));
     let milliwatts = recorded[&Key::PowerMw];
     // The energy counter came with Volta.
     if milliwatts.is_none() || node.get("product_architecture")?.text == "Pascal" {
@@ -140,7 +146,11 @@ fn card(node: &Node, recorded: &BTreeMap<Key, Option<u64>>) -> Result<Gpus> {
     }
     let at_zero = Change {
         at: Some(Duration::ZERO),
-        set: CUMULATIVE.map(|key| (key, Setting(recorded[&key]))).into(),
+        set: COUNTS
+            .iter()
+            .chain(&TIMES)
+            .map(|&key| (key, Setting(recorded[&key])))
+            .collect(),
         ..Change::default()
     };
     // Keeps the play going where there is no process.
