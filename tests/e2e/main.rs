@@ -4,10 +4,13 @@ mod attribution;
 mod calls;
 mod collector;
 mod command_line;
+mod device;
 mod identify;
 mod nvidia_userspace;
 mod recordings;
+mod sharing;
 mod short_jobs;
+mod surroundings;
 mod transport;
 mod trouble;
 
@@ -19,6 +22,14 @@ use tempfile::TempDir;
 
 /// Plays a scenario beside the agent, and checks what must always hold.
 fn play(scenario: &Scenario, devices: Devices) -> (Telemetry, Truth) {
+    play_on(scenario, devices, &[])
+}
+
+fn play_with(scenario: &Scenario, flags: &[&str]) -> (Telemetry, Truth) {
+    play_on(scenario, Devices::Fuse, flags)
+}
+
+fn play_on(scenario: &Scenario, devices: Devices, flags: &[&str]) -> (Telemetry, Truth) {
     let simulation = simulate(scenario, devices);
     // Character devices mean an emulated machine, where reading many exports takes minutes.
     let interval = if devices == Devices::Cuse {
@@ -26,8 +37,12 @@ fn play(scenario: &Scenario, devices: Devices) -> (Telemetry, Truth) {
     } else {
         "1s"
     };
-    let mut agent = Launch::on(&simulation).interval(interval).to_file().start();
-    let truth = simulation.play();
+    let mut agent = Launch::on(&simulation)
+        .interval(interval)
+        .args(flags)
+        .to_file()
+        .start();
+    let truth = checks::as_the_host_names_it(simulation.play());
     agent.stop();
     let telemetry = agent.telemetry();
     assert_eq!(agent.complaints(), [""; 0]);

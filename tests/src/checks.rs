@@ -12,6 +12,9 @@ use crate::telemetry::{Attributes, Latest, Point, Span, Telemetry};
 
 pub const BUSY: &str = "gpuledger.workload.busy.time";
 pub const HELD: &str = "gpuledger.workload.held.time";
+pub const SHARE: &str = "gpuledger.workload.share.time";
+pub const IDLE: &str = "gpuledger.workload.idle.time";
+pub const MEMORY_TIME: &str = "gpuledger.workload.memory.time";
 pub const ENERGY: &str = "gpuledger.workload.energy";
 pub const MEMORY: &str = "gpuledger.workload.memory.usage";
 pub const CALLS: &str = "gpuledger.workload.driver.calls";
@@ -24,6 +27,19 @@ pub fn assert_near(what: &str, found: Option<f64>, expected: f64, tolerance: f64
         found.is_some_and(|found| (found - expected).abs() <= tolerance),
         "{what}: {found:?}, not {expected} ± {tolerance}"
     );
+}
+
+/// A card that is passed through goes by its PCI address.
+pub fn as_the_host_names_it(mut truth: Truth) -> Truth {
+    for gpu in truth.gpus.iter_mut().filter(|gpu| !gpu.is_listed) {
+        let uuid = std::mem::replace(&mut gpu.uuid, format!("PCI-{}", gpu.pci_address));
+        for Workload { gpus, .. } in &mut truth.workloads {
+            if let Some(used) = gpus.remove(&uuid) {
+                gpus.insert(gpu.uuid.clone(), used);
+            }
+        }
+    }
+    truth
 }
 
 /// The design's promises that need no truth to check.
@@ -73,6 +89,10 @@ pub fn assert_adds_up(telemetry: &Telemetry) -> usize {
             BUSY
             | "gpuledger.device.ended.busy.time"
             | "gpuledger.device.unattributed.busy.time" => ("busy", false),
+            "gpuledger.device.observed.time" => ("wall", true),
+            SHARE | "gpuledger.device.ended.share.time" | "gpuledger.device.unbilled.time" => {
+                ("wall", false)
+            }
             "hw.energy" => ("energy", true),
             ENERGY | "gpuledger.device.ended.energy" | "gpuledger.device.unattributed.energy" => {
                 ("energy", false)
@@ -183,7 +203,7 @@ pub fn assert_exact(telemetry: &Telemetry, truth: &Truth) {
             "the GPUs of {}",
             workload.name
         );
-        for name in [BUSY, HELD, ENERGY, CALLS] {
+        for name in [BUSY, HELD, ENERGY, CALLS, SHARE, IDLE, MEMORY_TIME] {
             let recorded: f64 = usage[resource]
                 .iter()
                 .filter_map(|record| record.number(name))

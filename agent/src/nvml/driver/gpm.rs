@@ -124,8 +124,10 @@ impl<'a> Gpm<'a> {
 fn between(first: &Sample, second: &Sample, with_traffic: bool) -> Known<Profile> {
     let compute = symbol(&first.nvml.lib().nvmlGpmMetricsGet)?;
     let traffic = &TRAFFIC[..if with_traffic { TRAFFIC.len() } else { 0 }];
+    // The structure grows with each driver, under one version, so there is room behind it.
     // SAFETY: it is numbers and pointers, for which zero is valid.
-    let mut request: nvmlGpmMetricsGet_t = unsafe { std::mem::zeroed() };
+    let mut room: [nvmlGpmMetricsGet_t; 4] = unsafe { std::mem::zeroed() };
+    let request = &mut room[0];
     request.version = NVML_GPM_METRICS_GET_VERSION;
     (request.sample1, request.sample2) = (first.handle, second.handle);
     let ids = ACTIVITIES
@@ -136,8 +138,9 @@ fn between(first: &Sample, second: &Sample, with_traffic: bool) -> Known<Profile
         metric.metricId = id;
         request.numMetrics += 1;
     }
-    // SAFETY: both samples are live, and the call fills only the first `numMetrics` entries.
-    status(unsafe { compute(&mut request) })?;
+    // SAFETY: both samples are live, and the pointer is to the request and the room behind it.
+    status(unsafe { compute(room.as_mut_ptr()) })?;
+    let request = &room[0];
 
     let window = second.taken - first.taken;
     let value = |metric: &nvmlGpmMetric_t, most: f64| {

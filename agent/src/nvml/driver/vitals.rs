@@ -141,21 +141,19 @@ fn throttling(vitals: &mut Vitals, device: &Device, version: Option<Version>) {
         vitals.level(Level::IsThrottled(why), bits.map(|bits| bits & bit != 0));
     }
 
-    // These three moved, and their old ids now mean other things.
-    let first = if version.is_some_and(|version| version < Version([580, 82, 0])) {
-        251
-    } else {
-        269
-    };
     let ids = [
         NVML_FI_DEV_PERF_POLICY_POWER,
         NVML_FI_DEV_PERF_POLICY_SYNC_BOOST,
         NVML_FI_DEV_PERF_POLICY_THERMAL,
-        first,
-        first + 1,
-        first + 2,
     ];
-    let [power, sync_boost, thermal_policy, software, hardware, brake] = card_fields(device, ids);
+    let [power, sync_boost, thermal_policy] = card_fields(device, ids);
+    // These three came with 575 and then moved. On other drivers their ids mean other things.
+    let from = |first| card_fields(device, [first, first + 1, first + 2]);
+    let [software, hardware, brake] = match version {
+        Some(version) if version >= Version([580, 82, 0]) => from(269),
+        Some(version) if version >= Version([575, 0, 0]) => from(251),
+        _ => [Err(Absence::NotSupported); 3],
+    };
     let times = [
         (Throttle::PowerCap, power),
         (Throttle::SyncBoost, sync_boost),
