@@ -1,5 +1,6 @@
 //! `cargo xtask`: development tasks that do their own set-up.
 
+mod bench;
 mod bpf_toolchain;
 mod ebpf;
 mod hardware;
@@ -31,7 +32,7 @@ enum Task {
         /// The folder that holds the data
         dir: PathBuf,
     },
-    /// Measure the agent's CPU and memory
+    /// Measure the agent's CPU and memory, or with `accuracy` the error of its figures
     #[command(disable_help_flag = true)]
     Bench {
         /// Passed on to the benchmark
@@ -55,7 +56,7 @@ fn main() -> ExitCode {
         Task::Demo => rooted::run_binary("demo", &[]),
         Task::Test { full, filter } => test::all(full, filter.as_deref()),
         Task::Data { dir } => test::with_data(&dir),
-        Task::Bench { args } => rooted::run_binary("bench", &args),
+        Task::Bench { args } => bench::run(&args),
         Task::Hardware(options) => hardware::run(&options),
         Task::Ebpf { check: false } => ebpf::write(),
         Task::Ebpf { check: true } => ebpf::check(),

@@ -5,6 +5,7 @@
 pub mod built;
 pub mod collector;
 pub mod hardware;
+pub mod peer;
 pub mod setup;
 pub mod vm;
 
