@@ -9,6 +9,12 @@ pub enum Instrument {
     Histogram,
 }
 
+impl Instrument {
+    pub fn accumulates(self) -> bool {
+        matches!(self, Self::Counter | Self::Histogram)
+    }
+}
+
 #[derive(Debug)]
 pub struct Metric {
     pub name: &'static str,

@@ -47,16 +47,16 @@ impl Exemplars {
 
     /// Its value is the span's own part of the counter.
     pub fn find(&self, totals: &WorkloadTotals, at: Moment, series: &Series) -> Option<Exemplar> {
+        let spans = self
+            .0
+            .get(&totals.workload)
+            .filter(|_| series.metric.instrument == names::Instrument::Counter)?;
         let gpu = series
             .labels
             .iter()
             .find(|(key, _)| *key == names::GPU)
             .map(|(_, gpu)| gpu.as_ref());
-        let (_, span) = self
-            .0
-            .get(&totals.workload)?
-            .iter()
-            .find(|(key, _)| key.as_deref() == gpu)?;
+        let (_, span) = spans.iter().find(|(key, _)| key.as_deref() == gpu)?;
         let segment = &span.segment;
         let used = segment
             .gpus

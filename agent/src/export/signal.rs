@@ -2,11 +2,7 @@
 
 use std::io::{self, Write};
 
-use opentelemetry_proto::tonic::{
-    logs::v1::ResourceLogs, metrics::v1::ResourceMetrics, trace::v1::ResourceSpans,
-};
-use prost::Message;
-use serde::Serialize;
+use opentelemetry_proto::tonic::{logs::v1::ResourceLogs, trace::v1::ResourceSpans};
 
 /// In the order in which they are sent: the exact books first, and spans before the metrics
 /// whose exemplars point at them.
@@ -39,25 +35,32 @@ impl Signal {
 
 /// One Resource's part of a request. A request is only a list of these, so it can be written
 /// part by part, and a large one is never in memory as a tree.
-pub trait Part: Message + Serialize {
+pub trait Part {
     const SIGNAL: Signal;
     const JSON_KEY: &'static str;
+    fn write_protobuf(&self, field: u32, out: &mut Vec<u8>);
+    fn write_json(&self, out: &mut Vec<u8>);
 }
 
-impl Part for ResourceLogs {
-    const SIGNAL: Signal = Signal::Logs;
-    const JSON_KEY: &'static str = "resourceLogs";
+macro_rules! part {
+    ($kind:ty, $signal:ident, $key:literal) => {
+        impl Part for $kind {
+            const SIGNAL: Signal = Signal::$signal;
+            const JSON_KEY: &'static str = $key;
+
+            fn write_protobuf(&self, field: u32, out: &mut Vec<u8>) {
+                prost::encoding::message::encode(field, self, out);
+            }
+
+            fn write_json(&self, out: &mut Vec<u8>) {
+                serde_json::to_writer(out, self).expect("memory takes any value");
+            }
+        }
+    };
 }
 
-impl Part for ResourceSpans {
-    const SIGNAL: Signal = Signal::Traces;
-    const JSON_KEY: &'static str = "resourceSpans";
-}
-
-impl Part for ResourceMetrics {
-    const SIGNAL: Signal = Signal::Metrics;
-    const JSON_KEY: &'static str = "resourceMetrics";
-}
+part!(ResourceLogs, Logs, "resourceLogs");
+part!(ResourceSpans, Traces, "resourceSpans");
 
 /// Takes parts until `is_full` says so of what has been written.
 pub fn write_json<P: Part, W: Write>(
@@ -65,10 +68,6 @@ pub fn write_json<P: Part, W: Write>(
     output: &mut W,
     is_full: impl Fn(&W) -> bool,
 ) -> io::Result<()> {
-    /// opentelemetry-proto writes this in every histogram, and the collector refuses it. Quotes
-    /// in a string are escaped, so it matches nowhere else.
-    const NULLS: &[u8] = br#","min":null,"max":null"#;
-
     let mut json = Vec::new();
     write!(output, "{{\"{}\":[", P::JSON_KEY)?;
     for (index, part) in parts.enumerate() {
@@ -76,13 +75,8 @@ pub fn write_json<P: Part, W: Write>(
             output.write_all(b",")?;
         }
         json.clear();
-        serde_json::to_writer(&mut json, &part)?;
-        let mut from = 0;
-        for at in memchr::memmem::find_iter(&json, NULLS) {
-            output.write_all(&json[from..at])?;
-            from = at + NULLS.len();
-        }
-        output.write_all(&json[from..])?;
+        part.write_json(&mut json);
+        output.write_all(&json)?;
         if is_full(output) {
             break;
         }
@@ -98,7 +92,7 @@ pub fn write_protobuf<P: Part>(
     /// The list's field number, in all three requests.
     const PARTS_FIELD: u32 = 1;
     for part in parts {
-        prost::encoding::message::encode(PARTS_FIELD, &part, output);
+        part.write_protobuf(PARTS_FIELD, output);
         if is_full(output) {
             break;
         }

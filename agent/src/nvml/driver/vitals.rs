@@ -226,6 +226,13 @@ fn pcie(vitals: &mut Vitals, device: &Device, profile: &Known<Profile>) {
         Count::PcieReplays,
         known(device.pcie_replay_counter()).map(u64::from),
     ));
+    // GPM will tell next time, without blocking.
+    if profile
+        .as_ref()
+        .is_ok_and(|profile| profile.window.is_zero())
+    {
+        return;
+    }
     for (direction, counter) in [
         (Direction::Transmit, PcieUtilCounter::Send),
         (Direction::Receive, PcieUtilCounter::Receive),
