@@ -7,7 +7,11 @@ use gpuledger_rig::setup::apt;
 use gpuledger_rig::setup::command::{Checked, cargo};
 use gpuledger_rig::workspace_root;
 
-const SCRIPTS: [&str; 2] = [".ci/run", "tests/rig/src/vm/init.sh"];
+const SCRIPTS: [&str; 3] = [
+    ".ci/run",
+    "deploy/slurm/gpuledger-job",
+    "tests/rig/src/vm/init.sh",
+];
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
 
 /// Stops at the first tool that complains; the quick ones go first.
