@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use gpuledger_rig::collector;
 use gpuledger_rig::setup::command::Checked;
-use gpuledger_rig::vm::{self, Kernel, Machine};
+use gpuledger_rig::vm::{self, Kernel, Machine, Software};
 
 use crate::rooted::{cargo_with_builds, require_root};
 
@@ -25,6 +25,12 @@ pub fn all(full: bool, filter: Option<&str>) -> Result<()> {
         vm::prepare(Machine {
             kernel,
             nvidia_userspace: true,
+            ..Machine::default()
+        })?;
+    }
+    if full {
+        vm::prepare(Machine {
+            software: Software::ALL,
             ..Machine::default()
         })?;
     }

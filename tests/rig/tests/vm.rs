@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpuledger_rig::built;
-use gpuledger_rig::vm::{self, Cgroups, Kernel, Machine, nvidia};
+use gpuledger_rig::vm::{self, Cgroups, Kernel, Machine, Software, nvidia};
 
 fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap()
@@ -85,6 +85,32 @@ fn nvidia_smi_loads_its_library_and_finds_no_driver() {
             said.contains("couldn't communicate with the NVIDIA driver"),
             "{said}"
         );
+    });
+}
+
+#[test]
+#[ignore = "slow: runs with --full"]
+fn a_machine_with_software_runs_it_from_a_disk() {
+    let machine = Machine {
+        software: &[Software::CONTAINERD],
+        ..Machine::default()
+    };
+    vm::run_this_test(machine, || {
+        assert_is(machine);
+        assert!(read("/proc/mounts").starts_with("/dev/vda / ext4 rw"));
+        assert!(read("/proc/filesystems").contains("overlay"));
+        let succeeds = |line| {
+            Command::new("sh")
+                .args(["-ec", line])
+                .status()
+                .unwrap()
+                .success()
+        };
+        assert!(succeeds("runc --version"));
+        vm::image::write_layer(Path::new("/tmp/layer"));
+        assert!(succeeds(
+            "mkdir /image; tar -xf /tmp/layer -C /image; chroot /image /bin/gpuledger-sim hold --help"
+        ));
     });
 }
 

@@ -273,4 +273,20 @@ pub struct Script {
     pub status: Option<u32>,
     pub errno: Option<i32>,
     pub delay: std::time::Duration,
+    /// From a process that no scenario describes: the share that it wants of its GPUs from now on.
+    pub busy: Option<f64>,
+}
+
+/// Not NVIDIA's either: what a `read` of a device file gives, for a process that has no plan.
+#[derive(Deserialize, Serialize)]
+pub struct Inventory {
+    pub driver: String,
+    pub cards: Vec<ListedCard>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct ListedCard {
+    pub id: u32,
+    pub minor: u32,
+    pub uuid: [u8; 16],
 }

@@ -28,5 +28,5 @@ pub mod truth;
 pub use devices::Devices;
 pub use recording::Recording;
 pub use scenario::Scenario;
-pub use simulation::{Parts, Simulation};
+pub use simulation::{GpuNames, Parts, Simulation};
 pub use truth::Truth;

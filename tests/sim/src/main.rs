@@ -24,6 +24,8 @@ enum Command {
         #[arg(long)]
         nvml_library: Option<PathBuf>,
     },
+    /// Hold GPUs of a driver that is being served, from any container or job
+    Hold(program::Hold),
     /// Load NVIDIA's libcuda.so.1, call cuInit(0) and print its result
     Cuinit { library: PathBuf },
     #[command(hide = true)]
@@ -53,6 +55,7 @@ fn main() -> Result<()> {
             };
             play(&Scenario::load(scenario)?, &parts, devices, wait)
         }
+        Command::Hold(hold) => hold.run(),
         Command::Cuinit { library } => cuinit(&library),
         Command::Workload { .. } => program::run(),
         Command::Janitor { chores } => janitor::run(&chores),

@@ -37,6 +37,16 @@ pub struct Parts {
     pub nvml_library: PathBuf,
 }
 
+/// What a card goes by.
+#[derive(Clone, Debug)]
+pub struct GpuNames {
+    pub uuid: String,
+    pub pci_address: String,
+    /// NVML's, which follows the PCI addresses.
+    pub index: u32,
+    pub minor: u32,
+}
+
 /// A driver that is being served. Dropping it removes all that it made.
 pub struct Simulation {
     // Dropped in this order: processes can only die while their calls are answered.
@@ -123,6 +133,17 @@ impl Simulation {
     /// Holds the cards' part of `sys/`, and `dev/vfio/` if there are virtual machines.
     pub fn host_root(&self) -> &Path {
         &self.host_root
+    }
+
+    /// In the scenario's order. With [`Hold`](crate::program::Hold), a test needs no play.
+    pub fn gpus(&self) -> Vec<GpuNames> {
+        let names = |card: &Card| GpuNames {
+            uuid: card.uuid_text(),
+            pci_address: card.pci_address(),
+            index: card.index,
+            minor: card.minor,
+        };
+        self.cards.iter().map(names).collect()
     }
 
     /// Calls into the NVML library so far, by symbol.

@@ -25,7 +25,7 @@ impl Suite {
             state: TempDir::new()?,
         };
         let state = suite.state.path();
-        for dir in ["lists/partial", "empty", "debs"] {
+        for dir in ["lists/partial", "empty", "debs/partial"] {
             fs::create_dir_all(state.join(dir))?;
         }
         let source = format!(
@@ -76,8 +76,35 @@ impl Suite {
             .args(["download", "-qq"])
             .args(packages)
             .run()?;
-        for deb in fs::read_dir(debs)? {
+        self.unpack_downloads(dir)
+    }
+
+    /// Unpacks `packages` and all that they depend on into `dir`. None of their scripts runs.
+    pub fn unpack_with_dependencies(&self, packages: &[&str], dir: &Path) -> Result<()> {
+        self.apt("apt-get")
+            .args([
+                "install",
+                "-qq",
+                "--download-only",
+                "--no-install-recommends",
+            ])
+            .args([
+                "-o",
+                "Dir::Cache::Archives=debs",
+                "-o",
+                "Debug::NoLocking=1",
+            ])
+            .args(packages)
+            .run()?;
+        self.unpack_downloads(dir)
+    }
+
+    fn unpack_downloads(&self, dir: &Path) -> Result<()> {
+        for deb in fs::read_dir(self.state.path().join("debs"))? {
             let deb = deb?.path();
+            if deb.extension().is_none_or(|extension| extension != "deb") {
+                continue;
+            }
             Command::new("dpkg").arg("-x").arg(&deb).arg(dir).run()?;
             fs::remove_file(deb)?;
         }

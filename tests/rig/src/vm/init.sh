@@ -3,7 +3,7 @@
 # The guest's first process: sets up the machine, runs one test, and powers off.
 set -eu
 /bin/busybox --install -s /bin
-export PATH=/usr/bin:/bin HOME=/root RUST_BACKTRACE=0
+export PATH=/usr/sbin:/usr/bin:/bin HOME=/root RUST_BACKTRACE=0
 trap 'poweroff -f' EXIT
 # shellcheck source=/dev/null
 . /settings
@@ -21,7 +21,8 @@ echo '127.0.0.1 localhost' >/etc/hosts
 hostname guest
 ip link set lo up
 for module in /modules/*.ko; do
-    insmod "$module"
+    # A guest with a disk has loaded them already, and has none here.
+    [ ! -e "$module" ] || insmod "$module"
 done
 
 case ${cgroups:?} in

@@ -21,6 +21,10 @@ impl Initramfs {
         })
     }
 
+    pub fn tree(&self) -> &Path {
+        self.tree.path()
+    }
+
     /// Puts the host's file or folder at `guest`.
     pub fn add(&self, host: &Path, guest: &Path) -> Result<()> {
         ensure!(host.exists(), "{} is missing", host.display());

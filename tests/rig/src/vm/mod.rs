@@ -2,13 +2,16 @@
 //!
 //! The guest has busybox, strace, the test's executable, the [`built`] artifacts and
 //! `tests/scenarios`, all at their host paths. FUSE and CUSE are loaded, tracefs is not mounted,
-//! and the only network is loopback.
+//! and the only network is loopback. It shares no folder with the host. [`Software`] adds programs.
 
+mod disk;
+pub mod image;
 mod initramfs;
 mod kernel;
 pub mod nvidia;
+mod software;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, thread};
@@ -18,6 +21,7 @@ use tempfile::TempDir;
 
 use self::initramfs::Initramfs;
 pub use self::kernel::Kernel;
+pub use self::software::Software;
 use crate::setup::apt;
 use crate::{built, workspace_root};
 
@@ -46,6 +50,7 @@ pub struct Machine {
     pub cgroups: Cgroups,
     /// Whether the files in [`nvidia`] are there.
     pub nvidia_userspace: bool,
+    pub software: &'static [Software],
     /// From power-on to power-off.
     pub timeout: Duration,
 }
@@ -56,8 +61,19 @@ impl Default for Machine {
             kernel: Kernel::default(),
             cgroups: Cgroups::default(),
             nvidia_userspace: false,
+            software: &[],
             timeout: Duration::from_secs(600),
         }
+    }
+}
+
+impl Machine {
+    fn has_disk(self) -> bool {
+        !self.software.is_empty()
+    }
+
+    fn kernel_files(self) -> Result<PathBuf> {
+        self.kernel.fetch(self.has_disk())
     }
 }
 
@@ -91,7 +107,13 @@ pub fn prepare(machine: Machine) -> Result<()> {
         "tests in virtual machines need an x86-64 host"
     );
     apt::install(&["qemu-system-x86", "busybox-static", "cpio", "strace"])?;
-    machine.kernel.fetch()?;
+    machine.kernel_files()?;
+    if machine.has_disk() {
+        apt::install(&["e2fsprogs"])?;
+    }
+    for software in machine.software {
+        software.fetch()?;
+    }
     if machine.nvidia_userspace {
         nvidia::fetch()?;
     }
@@ -101,18 +123,33 @@ pub fn prepare(machine: Machine) -> Result<()> {
 fn run_in_guest(machine: Machine) -> Result<String> {
     prepare(machine)?;
     let scratch = TempDir::new()?;
-    let initramfs = scratch.path().join("initramfs");
-    guest_files(machine)?.pack(&initramfs)?;
-    boot(machine, &initramfs, &scratch.path().join("console"))
+    let [initramfs, disk, console] =
+        ["initramfs", "disk", "console"].map(|name| scratch.path().join(name));
+    let mut files = guest_files(machine)?;
+    if machine.has_disk() {
+        disk::make(machine.software, &files, &disk)?;
+        files = starting_with(include_str!("to_disk.sh"))?;
+    }
+    files.add(
+        &machine.kernel_files()?.join("modules"),
+        Path::new("/modules"),
+    )?;
+    files.pack(&initramfs)?;
+    boot(machine, &initramfs, &disk, &console)
+}
+
+fn starting_with(init: &str) -> Result<Initramfs> {
+    let files = Initramfs::new()?;
+    files.add(Path::new("/bin/busybox"), Path::new("/bin/busybox"))?;
+    files.write_executable("/init", init)?;
+    Ok(files)
 }
 
 fn guest_files(machine: Machine) -> Result<Initramfs> {
     let thread = thread::current();
     let test = thread.name().context("not on the test's own thread")?;
     let executable = env::current_exe()?;
-    let files = Initramfs::new()?;
-    files.add(Path::new("/bin/busybox"), Path::new("/bin/busybox"))?;
-    files.write_executable("/init", include_str!("init.sh"))?;
+    let files = starting_with(include_str!("init.sh"))?;
     for program in [&executable, Path::new("/usr/bin/strace")] {
         files.add_with_libraries(program, program)?;
     }
@@ -120,10 +157,6 @@ fn guest_files(machine: Machine) -> Result<Initramfs> {
     if scenarios.exists() {
         files.add(&scenarios, &scenarios)?;
     }
-    files.add(
-        &machine.kernel.fetch()?.join("modules"),
-        Path::new("/modules"),
-    )?;
     if machine.nvidia_userspace {
         nvidia::add_to(&files)?;
     }
@@ -147,8 +180,14 @@ fn quote(word: &str) -> Result<String> {
     Ok(shlex::try_quote(word)?.into_owned())
 }
 
-fn boot(machine: Machine, initramfs: &Path, console: &Path) -> Result<String> {
+fn boot(machine: Machine, initramfs: &Path, disk: &Path, console: &Path) -> Result<String> {
     const TIMED_OUT: i32 = 124;
+    let drive = format!("file={},format=raw,if=virtio,cache=unsafe", disk.display());
+    let storage: &[&str] = if machine.has_disk() {
+        &["-m", "4096", "-drive", &drive]
+    } else {
+        &["-m", "2048"]
+    };
     // `timeout` ends qemu even if this process is killed first.
     let qemu = Command::new("timeout")
         .args(["--foreground", "--kill-after=10"])
@@ -160,9 +199,8 @@ fn boot(machine: Machine, initramfs: &Path, console: &Path) -> Result<String> {
             "-accel",
             "tcg",
         ])
-        .args([
-            "-smp", "2", "-m", "2048", "-nic", "none", "-display", "none",
-        ])
+        .args(["-smp", "2", "-nic", "none", "-display", "none"])
+        .args(storage)
         .args(["-serial", &format!("file:{}", console.display())])
         // Emulated timers are too uneven for the kernel's checks on them.
         .args([
@@ -170,7 +208,7 @@ fn boot(machine: Machine, initramfs: &Path, console: &Path) -> Result<String> {
             "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable",
         ])
         .arg("-kernel")
-        .arg(machine.kernel.fetch()?.join("vmlinuz"))
+        .arg(machine.kernel_files()?.join("vmlinuz"))
         .arg("-initrd")
         .arg(initramfs)
         .stdin(Stdio::null())

@@ -118,6 +118,7 @@ fn answer(channel: &Channel, request: &Request, driver: &Shared, look: impl Fn(&
     let reply = match request.opcode {
         opcode::FORGET | opcode::BATCH_FORGET | opcode::INTERRUPT => return,
         opcode::IOCTL => return ioctl(channel, request, driver),
+        opcode::READ => driver.lock().read(body.at(0), body.at::<u32>(16) as usize),
         opcode::WRITE => {
             let bytes = &body[wire::WRITE_IN..];
             driver

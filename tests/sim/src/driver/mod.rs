@@ -30,7 +30,7 @@ use self::objects::Objects;
 use self::timeline::Clock;
 pub use self::timeline::Record;
 use crate::abi::status::{self, NV_ERR_INVALID_DEVICE, NV_OK};
-use crate::abi::{Fields, Script, Version, escape, uvm};
+use crate::abi::{Fields, Inventory, ListedCard, Script, Version, escape, uvm};
 use crate::cast::Role;
 use crate::hardware::Card;
 use crate::scenario::Scenario;
@@ -68,6 +68,10 @@ struct OpenFile {
     pid: u32,
     tenant: Option<Arc<Role>>,
     script: Option<Script>,
+    /// As [`Script::busy`].
+    busy: Option<f64>,
+    /// CUSE keeps no offset.
+    bytes_read: usize,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -174,6 +178,8 @@ impl Driver {
                 pid,
                 tenant,
                 script: None,
+                busy: None,
+                bytes_read: 0,
             },
         );
         self.files_opened
@@ -190,10 +196,34 @@ impl Driver {
         }
     }
 
+    /// Gives the next part of the [`Inventory`].
+    pub fn read(&mut self, file: u64, most: usize) -> Result<Vec<u8>, Errno> {
+        let listed = |card: &Card| ListedCard {
+            id: card.gpu_id(),
+            minor: card.minor,
+            uuid: card.uuid,
+        };
+        let inventory = Inventory {
+            driver: self.release.clone(),
+            cards: self.listed().map(listed).collect(),
+        };
+        let text = serde_json::to_vec(&inventory).or(Err(Errno::EIO))?;
+        let file = self.files.get_mut(&file).ok_or(Errno::EBADF)?;
+        let part = Vec::from_iter(text.into_iter().skip(file.bytes_read).take(most));
+        file.bytes_read += part.len();
+        Ok(part)
+    }
+
     /// Takes a [`Script`].
     pub fn write(&mut self, file: u64, bytes: &[u8]) -> Result<(), Errno> {
-        let script = serde_json::from_slice(bytes).or(Err(Errno::EINVAL))?;
-        self.files.get_mut(&file).ok_or(Errno::EBADF)?.script = Some(script);
+        let script: Script = serde_json::from_slice(bytes).or(Err(Errno::EINVAL))?;
+        let file = self.files.get_mut(&file).ok_or(Errno::EBADF)?;
+        if script.busy.is_some() {
+            file.busy = script.busy;
+            self.take_census();
+        } else {
+            file.script = Some(script);
+        }
         Ok(())
     }
 

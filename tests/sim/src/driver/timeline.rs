@@ -89,6 +89,10 @@ impl Driver {
         let tenants: HashMap<_, _> = files
             .filter_map(|file| Some((file.pid, file.tenant.as_deref()?)))
             .collect();
+        let files = self.files.values();
+        let declared: HashMap<_, _> = files
+            .filter_map(|file| Some((file.pid, file.busy?)))
+            .collect();
         let census = self.objects.census(self.cards.len());
         for (gpu, (card, present)) in self.cards.iter().zip(census).enumerate() {
             let is_guest = |role: &&Role| role.vm_id.is_some() && role.workload.gpus.contains(&gpu);
@@ -100,12 +104,11 @@ impl Driver {
                 .chain(present.values().map(|presence| presence.bytes))
                 .sum();
             for (&pid, presence) in present.iter().filter(|(_, presence)| presence.has_channel) {
-                holders.push(Holder::process(
-                    pid,
-                    presence,
-                    tenants.get(&pid).copied(),
-                    card,
-                ));
+                let mut holder = Holder::process(pid, presence, tenants.get(&pid).copied(), card);
+                if let Some(&busy) = declared.get(&pid) {
+                    holder.demand[0] = busy;
+                }
+                holders.push(holder);
             }
             self.devices[gpu].set_holders(&self.board, holders, bytes);
         }

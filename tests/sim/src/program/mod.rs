@@ -2,6 +2,7 @@
 
 mod bystander;
 mod client;
+mod hold;
 mod session;
 
 use std::fs::File;
@@ -15,6 +16,7 @@ use anyhow::{Result, bail, ensure};
 use nix::sys::resource::{Resource, setrlimit};
 use serde::{Deserialize, Serialize};
 
+pub use self::hold::Hold;
 use self::session::Session;
 use crate::scenario::{Ending, Style, Workload};
 

@@ -232,6 +232,14 @@ impl<'a> Session<'a> {
         self.client.free(self.client.handle, self.client.handle)
     }
 
+    pub fn declare_busy(&self, share: f64) -> Result<()> {
+        let script = Script {
+            busy: Some(share),
+            ..Script::default()
+        };
+        Ok((&self.client.file).write_all(&serde_json::to_vec(&script)?)?)
+    }
+
     /// One harmless control call.
     pub fn poll(&self) -> Result<()> {
         let subdevice = self.gpus[self.plan.workload.gpus[0]].subdevice;
@@ -256,6 +264,7 @@ impl<'a> Session<'a> {
                 .transpose()?,
             errno: call.errno.as_deref().map(abi::errno_by_name).transpose()?,
             delay: call.delay,
+            busy: None,
         })?)?;
         match call.kind {
             CallKind::Alloc => {

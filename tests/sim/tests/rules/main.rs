@@ -1,5 +1,6 @@
 //! The simulator's own rules, seen from outside.
 
+mod hold;
 mod machines;
 mod modes;
 mod nvml;
