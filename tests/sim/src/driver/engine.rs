@@ -180,7 +180,6 @@ impl Engine {
     /// A stretch in which no holder's demand changes.
     fn run(&mut self, seconds: f64, demands: &[PerEngine<f64>]) {
         self.joules += seconds * self.spec.idle_watts;
-        let Some(books) = &mut self.books else { return };
         // Only those in the same instance compete.
         let mut wanted = BTreeMap::<_, f64>::new();
         for (holder, demand) in self.holders.iter().zip(demands) {
@@ -188,6 +187,17 @@ impl Engine {
                 *wanted.entry((holder.instance, engine)).or_default() += share;
             }
         }
+        // A process that the scenario didn't start works with or without a play, and is in no books.
+        for (holder, &[share, ..]) in self.holders.iter().zip(demands) {
+            if holder.role.is_none() && share > 0.0 {
+                let busy = seconds * share / wanted[&(None, 0)].max(1.0);
+                let id = if self.spec.process_rows { holder.id } else { 0 };
+                *self.work[0].entry((id, None)).or_default() += busy;
+                *self.counters.entry(None).or_default() += busy;
+                self.joules += busy * (self.spec.busy_watts - self.spec.idle_watts);
+            }
+        }
+        let Some(books) = &mut self.books else { return };
         let server = self
             .holders
             .iter()
