@@ -36,7 +36,7 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 
 pub struct Launch {
     command: Command,
-    interval: &'static str,
+    interval: Option<&'static str>,
     scratch: TempDir,
 }
 
@@ -62,7 +62,7 @@ impl Launch {
             .arg(host_root);
         Self {
             command,
-            interval: "1s",
+            interval: Some("1s"),
             scratch: TempDir::new().expect("a temporary directory"),
         }
     }
@@ -79,7 +79,18 @@ impl Launch {
     }
 
     pub fn interval(self, interval: &'static str) -> Self {
-        Self { interval, ..self }
+        Self {
+            interval: Some(interval),
+            ..self
+        }
+    }
+
+    /// Leaves the interval to variables and the configuration file.
+    pub fn without_interval(self) -> Self {
+        Self {
+            interval: None,
+            ..self
+        }
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -114,7 +125,9 @@ impl Launch {
 
     pub fn spawn(mut self) -> Agent {
         let log = File::create(self.scratch.path().join("log")).expect("a log file");
-        self.command.args(["--interval", self.interval]);
+        if let Some(interval) = self.interval {
+            self.command.args(["--interval", interval]);
+        }
         let child = self
             .command
             .stdin(Stdio::null())

@@ -1,6 +1,9 @@
 //! What must hold of any export, and how an export is compared with the simulator's truth.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use gpuledger_sim::{
     Truth,
@@ -13,6 +16,7 @@ use crate::telemetry::{Attributes, Latest, Point, Span, Telemetry};
 pub const BUSY: &str = "gpuledger.workload.busy.time";
 pub const HELD: &str = "gpuledger.workload.held.time";
 pub const SHARE: &str = "gpuledger.workload.share.time";
+pub const ASSIGNED: &str = "gpuledger.workload.assigned.time";
 pub const IDLE: &str = "gpuledger.workload.idle.time";
 pub const MEMORY_TIME: &str = "gpuledger.workload.memory.time";
 pub const ENERGY: &str = "gpuledger.workload.energy";
@@ -45,6 +49,7 @@ pub fn as_the_host_names_it(mut truth: Truth) -> Truth {
 /// The design's promises that need no truth to check.
 pub fn assert_promises(telemetry: &Telemetry) {
     assert_adds_up(telemetry);
+    assert_names_are_only_added(telemetry);
     assert_counters_rise_from_zero(telemetry);
     assert_exemplars_resolve(telemetry);
     assert!(
@@ -58,15 +63,6 @@ pub fn assert_promises(telemetry: &Telemetry) {
         .iter()
         .map(|point| &*point.resource)
         .collect();
-    let instances: BTreeSet<_> = resources
-        .iter()
-        .map(|resource| resource.get("service.instance.id").unwrap())
-        .collect();
-    assert_eq!(
-        instances.len(),
-        resources.len(),
-        "two Resources share a service.instance.id"
-    );
     let others = telemetry
         .spans
         .iter()
@@ -76,6 +72,33 @@ pub fn assert_promises(telemetry: &Telemetry) {
         assert!(
             resources.contains(&**resource),
             "no metrics have the Resource {resource:?}"
+        );
+    }
+}
+
+/// A Resource may gain attributes, but none changes or goes, and `service.*` is whole at once.
+fn assert_names_are_only_added(telemetry: &Telemetry) {
+    let points = telemetry.points.iter();
+    let points = points.map(|point| ("metrics", &point.sent_with, &point.resource));
+    let spans = telemetry.spans.iter();
+    let spans = spans.map(|span| ("spans", &span.sent_with, &span.resource));
+    let events = telemetry.events.iter();
+    let events = events.map(|event| ("events", &event.sent_with, &event.resource));
+    // Each signal has its own queue, so only its own order counts.
+    let mut last = BTreeMap::new();
+    for (signal, sent, all) in points.chain(spans).chain(events) {
+        let before = last.insert((signal, sent.instance()), sent);
+        if before.is_some_and(|before| Rc::ptr_eq(before, sent)) {
+            continue;
+        }
+        assert!(
+            before.is_none_or(|before| sent.includes(before)),
+            "in {signal}, {before:?} became {sent:?}"
+        );
+        let mut service = all.0.keys().filter(|key| key.starts_with("service."));
+        assert!(
+            all.includes(sent) && service.all(|key| sent.0.contains_key(key)),
+            "in {signal}, {sent:?} disagrees with {all:?}"
         );
     }
 }

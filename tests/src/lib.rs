@@ -3,14 +3,19 @@
 
 pub mod agent;
 pub mod checks;
+pub mod prometheus;
 pub mod receiver;
+pub mod stage;
+pub mod standins;
 pub mod telemetry;
+pub mod watch;
 
 use gpuledger_rig::built;
 use gpuledger_sim::{Devices, Parts, Scenario, Simulation};
 
 pub use crate::{
     agent::{Agent, Launch},
+    stage::Stage,
     telemetry::Telemetry,
 };
 

@@ -24,6 +24,17 @@ impl Attributes {
             .all(|(key, value)| self.get(key) == Some(value))
     }
 
+    pub fn includes(&self, other: &Self) -> bool {
+        let mut pairs = other.0.iter();
+        pairs.all(|(key, value)| self.0.get(key) == Some(value))
+    }
+
+    /// What tells this Resource's workload from the others.
+    pub fn instance(&self) -> &str {
+        self.get("service.instance.id")
+            .expect("a service.instance.id")
+    }
+
     /// Whether this Resource is that workload's.
     pub fn is(&self, workload: &truth::Workload) -> bool {
         workload
@@ -39,7 +50,10 @@ impl Attributes {
 
 #[derive(Clone, Debug)]
 pub struct Point {
+    /// All that its workload's Resource ever had.
     pub resource: Rc<Attributes>,
+    /// The Resource as it was sent, which may lack names that came later.
+    pub sent_with: Rc<Attributes>,
     pub name: String,
     pub attributes: Attributes,
     pub start: u64,
@@ -57,7 +71,10 @@ pub struct Point {
 
 #[derive(Clone, Debug)]
 pub struct Span {
+    /// All that its workload's Resource ever had.
     pub resource: Rc<Attributes>,
+    /// The Resource as it was sent, which may lack names that came later.
+    pub sent_with: Rc<Attributes>,
     pub name: String,
     pub ids: (String, String),
     pub links: Vec<(String, String)>,
@@ -70,7 +87,10 @@ pub struct Span {
 
 #[derive(Clone, Debug)]
 pub struct Event {
+    /// All that its workload's Resource ever had.
     pub resource: Rc<Attributes>,
+    /// The Resource as it was sent, which may lack names that came later.
+    pub sent_with: Rc<Attributes>,
     pub name: String,
     pub attributes: Attributes,
 }
@@ -122,6 +142,7 @@ impl Telemetry {
             }
             let spans = items(&request, "resourceSpans", "scopeSpans", "spans");
             telemetry.spans.extend(spans.map(|(resource, span)| Span {
+                sent_with: resource.clone(),
                 resource,
                 name: text_of(&span["name"]),
                 ids: ids(span),
@@ -136,12 +157,32 @@ impl Telemetry {
             telemetry
                 .events
                 .extend(events.map(|(resource, event)| Event {
+                    sent_with: resource.clone(),
                     resource,
                     name: text_of(&event["eventName"]),
                     attributes: attributes(event),
                 }));
         }
+        telemetry.unite_resources();
         telemetry
+    }
+
+    /// Back ends key on `service.instance.id`, so a late name makes no second workload.
+    fn unite_resources(&mut self) {
+        let points = self.points.iter_mut().map(|point| &mut point.resource);
+        let spans = self.spans.iter_mut().map(|span| &mut span.resource);
+        let events = self.events.iter_mut().map(|event| &mut event.resource);
+        let mut resources: Vec<_> = points.chain(spans).chain(events).collect();
+        let mut united = BTreeMap::<String, Rc<Attributes>>::new();
+        for run in resources.chunk_by(|a, b| Rc::ptr_eq(a, b)) {
+            let all = united.entry(run[0].instance().to_owned()).or_default();
+            if !all.includes(run[0]) {
+                Rc::make_mut(all).0.extend(run[0].0.clone());
+            }
+        }
+        for resource in &mut resources {
+            **resource = united[resource.instance()].clone();
+        }
     }
 
     pub fn latest(&self) -> ByResource<'_> {
@@ -255,6 +296,7 @@ fn points(resource: &Rc<Attributes>, metric: &Value, line: usize) -> Vec<Point> 
     let data = &metric[kind];
     let point = |point: &Value| Point {
         resource: resource.clone(),
+        sent_with: resource.clone(),
         name: text_of(&metric["name"]),
         attributes: attributes(point),
         start: integer(&point["startTimeUnixNano"]),
