@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc};
 use gpuledger_sim::truth;
 use serde_json::Value;
 
-/// Every value as text.
+/// Every value as text, and a list as its values with commas between.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Attributes(pub BTreeMap<String, String>);
 
@@ -81,6 +81,8 @@ pub struct Span {
     pub start: u64,
     pub end: u64,
     pub attributes: Attributes,
+    /// Their names.
+    pub events: Vec<String>,
     pub is_error: bool,
     pub line: usize,
 }
@@ -141,17 +143,22 @@ impl Telemetry {
                 telemetry.points.extend(points(&resource, metric, line));
             }
             let spans = items(&request, "resourceSpans", "scopeSpans", "spans");
-            telemetry.spans.extend(spans.map(|(resource, span)| Span {
-                sent_with: resource.clone(),
-                resource,
-                name: text_of(&span["name"]),
-                ids: ids(span),
-                links: list(&span["links"]).map(ids).collect(),
-                start: integer(&span["startTimeUnixNano"]),
-                end: integer(&span["endTimeUnixNano"]),
-                attributes: attributes(span),
-                is_error: span["status"]["code"] == 2,
-                line,
+            telemetry.spans.extend(spans.map(|(resource, span)| {
+                Span {
+                    sent_with: resource.clone(),
+                    resource,
+                    name: text_of(&span["name"]),
+                    ids: ids(span),
+                    links: list(&span["links"]).map(ids).collect(),
+                    start: integer(&span["startTimeUnixNano"]),
+                    end: integer(&span["endTimeUnixNano"]),
+                    attributes: attributes(span),
+                    events: list(&span["events"])
+                        .map(|event| text_of(&event["name"]))
+                        .collect(),
+                    is_error: span["status"]["code"] == 2,
+                    line,
+                }
             }));
             let events = items(&request, "resourceLogs", "scopeLogs", "logRecords");
             telemetry
@@ -321,14 +328,16 @@ fn points(resource: &Rc<Attributes>, metric: &Value, line: usize) -> Vec<Point> 
 }
 
 fn attributes(owner: &Value) -> Attributes {
-    let pair = |attribute: &Value| {
-        let value = attribute["value"]
-            .as_object()
-            .and_then(|value| value.values().next())
-            .expect("a value");
-        (text_of(&attribute["key"]), text_of(value))
-    };
+    let pair = |attribute: &Value| (text_of(&attribute["key"]), any_value(&attribute["value"]));
     Attributes(list(&owner["attributes"]).map(pair).collect())
+}
+
+fn any_value(value: &Value) -> String {
+    if let Some(array) = value.get("arrayValue") {
+        return Vec::from_iter(list(&array["values"]).map(any_value)).join(",");
+    }
+    let only = value.as_object().and_then(|value| value.values().next());
+    text_of(only.expect("a value"))
 }
 
 fn ids(owner: &Value) -> (String, String) {

@@ -13,6 +13,7 @@ pub fn run(args: &[String]) -> Result<()> {
             peer::python()?;
             run_binary("accuracy", rest)
         }
+        [name] if name == "names" => run_binary("names", &[]),
         _ => run_binary("bench", args),
     }
 }

@@ -32,7 +32,7 @@ enum Task {
         /// The folder that holds the data
         dir: PathBuf,
     },
-    /// Measure the agent's CPU and memory, or with `accuracy` the error of its figures
+    /// Measure the agent's CPU and memory; with `accuracy` its error, with `names` what names cost
     #[command(disable_help_flag = true)]
     Bench {
         /// Passed on to the benchmark
