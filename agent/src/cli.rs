@@ -26,7 +26,7 @@ pub struct Cli {
 pub enum Command {
     /// Watch the GPUs, and export who holds and uses them
     #[command(after_help = RUN_HELP)]
-    Run(Run),
+    Run(Box<Run>),
     /// Print the workload that a process belongs to, as JSON
     Identify(Identify),
     #[command(name = nvml::SUBCOMMAND, hide = true)]
@@ -38,12 +38,15 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Run {
-    /// Where the driver's dev/, proc/driver/ and usr/lib*/ are
-    #[arg(long, value_name = "DIR", default_value = "/")]
-    pub driver_root: PathBuf,
-    /// Where the host's etc/, sys/ and dev/vfio/ are
-    #[arg(long, value_name = "DIR", default_value = "/", value_parser = directory)]
-    pub host_root: PathBuf,
+    /// A TOML file of settings; flags and GPULEDGER_* variables beat it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the driver's dev/, proc/driver/ and usr/lib*/ are [default: /]
+    #[arg(long, value_name = "DIR")]
+    pub driver_root: Option<PathBuf>,
+    /// Where the host's etc/, run/, var/, sys/ and dev/vfio/ are [default: /]
+    #[arg(long, value_name = "DIR", value_parser = directory)]
+    pub host_root: Option<PathBuf>,
     /// How often metrics are exported [default: OTEL_METRIC_EXPORT_INTERVAL, else 10s]
     #[arg(long, value_name = "TIME", value_parser = interval, allow_hyphen_values = true)]
     pub interval: Option<Duration>,
@@ -53,9 +56,24 @@ pub struct Run {
     /// Stop after this long
     #[arg(long, value_name = "TIME", value_parser = duration, allow_hyphen_values = true)]
     pub duration: Option<Duration>,
-    /// How long a workload must hold a GPU without work for that to count as idle time
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration, allow_hyphen_values = true)]
-    pub idle_after: Duration,
+    /// How long a workload must hold a GPU without work for that to count as idle time [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = duration, allow_hyphen_values = true)]
+    pub idle_after: Option<Duration>,
+    /// The pod and container labels to export
+    #[arg(long, value_name = "KEY,…")]
+    pub labels: Vec<String>,
+    /// Where gpuledger.team comes from: the first of label:KEY, namespace, account and user to have a value
+    #[arg(long, value_name = "SOURCE,…")]
+    pub team_from: Vec<String>,
+    /// Load no eBPF, and run on NVML alone
+    #[arg(long)]
+    pub no_probes: bool,
+    /// Ask no container runtime and no kubelet; pods keep their names
+    #[arg(long)]
+    pub no_sockets: bool,
+    /// Read no process's environment
+    #[arg(long)]
+    pub no_environments: bool,
     /// Leave the GPUs' performance counters (GPM) alone; MIG then has no busy time
     #[arg(long)]
     pub no_gpm: bool,
@@ -74,13 +92,13 @@ pub struct Identify {
     pub cgroup: Option<PathBuf>,
 }
 
-fn directory(text: &str) -> Result<PathBuf, &'static str> {
+pub fn directory(text: &str) -> Result<PathBuf, &'static str> {
     Some(PathBuf::from(text))
         .filter(|path| path.is_dir())
         .ok_or("there is no such directory; give the place where the host's / is mounted")
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     match humantime::parse_duration(&text.to_ascii_lowercase()) {
         Ok(duration) if duration > LONGEST_DURATION => Err("give at most 10 years"),
         Ok(duration) if !duration.is_zero() => Ok(duration),
@@ -88,7 +106,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
-fn interval(text: &str) -> Result<Duration, &'static str> {
+pub fn interval(text: &str) -> Result<Duration, &'static str> {
     duration(text).and_then(checked_interval)
 }
 

@@ -4,6 +4,7 @@
 pub struct Health {
     /// Each source, with the reason if it is not working.
     pub sources: Vec<(&'static str, Option<&'static str>)>,
+    pub source_failures: Vec<(&'static str, u64)>,
     /// How many of each thing have been dropped since the start.
     pub dropped: Vec<(&'static str, u64)>,
     pub nvml_restarts: u64,

@@ -1,11 +1,12 @@
 //! gpuledger: which workload held each NVIDIA GPU, and how much of it that workload used.
 //!
-//! The sources (`probes`, `nvml`, `processes`, `host`) yield `observation`s, the `ledger` books
-//! them, and `export` sends the results. `run` is the loop that joins them.
+//! The sources (`probes`, `nvml`, `processes`, `host`, `names`) yield `observation`s, the `ledger`
+//! books them, and `export` sends the results. `run` is the loop that joins them.
 
 mod backoff;
 mod cli;
 mod clock;
+mod config;
 mod driver;
 mod export;
 mod health;
@@ -13,6 +14,7 @@ mod host;
 mod identity;
 mod ledger;
 mod logging;
+mod names;
 mod nvml;
 mod observation;
 mod probes;
@@ -27,7 +29,7 @@ use crate::cli::{Cli, Command, Identify};
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Run(options) => run::run(options),
+        Command::Run(options) => run::run(&options),
         Command::Identify(Identify {
             cgroup: Some(file), ..
         }) => identity::command::of_file(&file),

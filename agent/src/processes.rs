@@ -56,11 +56,11 @@ fn has_ended(stat: &procfs::process::Stat) -> bool {
     matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
 }
 
-fn open(pid: u32) -> Result<Process, ProcError> {
+pub fn open(pid: u32) -> Result<Process, ProcError> {
     Process::new(i32::try_from(pid).map_err(|_| ProcError::NotFound(None))?)
 }
 
-fn is_gone(id: ProcessId) -> bool {
+pub fn is_gone(id: ProcessId) -> bool {
     match open(id.pid).and_then(|process| process.stat()) {
         Ok(stat) => stat.starttime != id.start_ticks || has_ended(&stat),
         Err(error) => matches!(error, ProcError::NotFound(_)),

@@ -55,6 +55,12 @@ metrics! {
         "How long those ioctls took";
     SHARE_TIME: Counter "gpuledger.workload.share.time" "s"
         "GPU-seconds to bill: the workload's part of the card's wall time";
+    ASSIGNED_TIME: Counter "gpuledger.workload.assigned.time" "s"
+        "Wall time for which a scheduler gave the workload the GPU, used or not";
+    ASSIGNMENT: Gauge "gpuledger.workload.assignment" "{device}"
+        "Always 1; its attribute says what claim the workload has on the GPU";
+    UNASSIGNED_USES: Counter "gpuledger.workload.unassigned_uses" "{event}"
+        "Times that the workload was found on a GPU that it had not been given";
     IDLE_TIME: Counter "gpuledger.workload.idle.time" "s"
         "The part of held time spent in long stretches without work";
     IDLE_DURATION: Gauge "gpuledger.workload.idle.duration" "s"
@@ -198,6 +204,8 @@ metrics! {
 
     SOURCE_UP: Gauge "gpuledger.agent.source.up" "{source}"
         "1 if the source works, else 0 with the reason";
+    SOURCE_FAILURES: Counter "gpuledger.agent.source.failures" "{request}"
+        "Requests to a runtime or the kubelet that failed";
     DROPPED: Counter "gpuledger.agent.dropped" "{item}"
         "What was lost at a bound, or rejected as impossible";
     NVML_RESTARTS: Counter "gpuledger.agent.nvml.restarts" "{restart}"
@@ -214,6 +222,7 @@ pub const GPU: &str = "hw.id";
 pub const ATTRIBUTION: &str = "gpuledger.attribution";
 pub const REASON: &str = "gpuledger.reason";
 pub const OPERATION: &str = "gpuledger.driver.operation";
+pub const STANDING: &str = "gpuledger.assignment";
 pub const TASK: &str = "hw.gpu.task";
 pub const DIRECTION: &str = "network.io.direction";
 pub const MIG_UUID: &str = "gpuledger.mig.uuid";

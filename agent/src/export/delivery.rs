@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tracing::{info, warn};
 
 use super::{
-    Context, Report,
+    Context, Report, events,
     exemplars::Exemplars,
     metrics::Encoder,
     outbox::{Outbox, Queue, Size},
@@ -123,6 +123,13 @@ impl<S: Sink> Delivery<S> {
     async fn send(&mut self, signal: Signal) -> Result<(), Failure> {
         match signal {
             Signal::Logs => {
+                let events = self.mailbox.lock().events.take(BATCH);
+                if !events.is_empty() {
+                    let result = self.sink.send(events::encode(&self.context, &events)).await;
+                    self.mailbox
+                        .change(|outbox| after(&result, &events, &mut outbox.events));
+                    return result;
+                }
                 let records = self.mailbox.lock().usage.take(BATCH);
                 let result = self.sink.send(usage::encode(&self.context, &records)).await;
                 self.mailbox

@@ -5,6 +5,7 @@
 
 mod catalogue;
 mod delivery;
+mod events;
 mod exemplars;
 mod file;
 mod metrics;
@@ -162,6 +163,15 @@ impl Exporter {
     pub fn send_records(&mut self, records: Records) {
         self.clock.follow_steps();
         let clock = self.clock;
+        // First, since a segment that ends in these records may be the one that they belong to.
+        let events: Vec<_> = records
+            .unassigned
+            .into_iter()
+            .map(|event| self.tracer.event(event, clock))
+            .collect();
+        if !events.is_empty() {
+            self.post(Signal::Logs, |outbox| outbox.events.add(&events));
+        }
         let spans: Vec<_> = records
             .spans
             .into_iter()
@@ -213,8 +223,8 @@ impl Exporter {
         drop(own);
         if ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
             warn!(
-                "the last export did not finish in {} s, so some of it is lost. Check that the collector answers",
-                patience.as_secs()
+                "the last export did not finish in {:.0} s, so some of it is lost. Check that the collector answers",
+                patience.as_secs_f64()
             );
         }
     }

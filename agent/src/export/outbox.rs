@@ -2,14 +2,15 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Report, signal::Signal, spans::Span, usage::Record};
+use super::{Report, events::Event, signal::Signal, spans::Span, usage::Record};
 
-const CAPACITY_BYTES: usize = 16 << 20;
+const CAPACITY_BYTES: usize = 20 << 20;
 
 #[derive(Default)]
 pub struct Outbox {
     pub reports: Queue<Report>,
     pub spans: Queue<Span>,
+    pub events: Queue<Event>,
     pub usage: Queue<Record>,
     pub failures: u64,
     /// Nothing more will come.
@@ -38,14 +39,16 @@ pub struct Stats {
 pub struct Dropped {
     reports: u64,
     spans: u64,
+    events: u64,
     usage: u64,
 }
 
 impl Dropped {
-    pub fn by_item(self) -> [(&'static str, u64); 3] {
+    pub fn by_item(self) -> [(&'static str, u64); 4] {
         [
             ("metric_export", self.reports),
             ("span", self.spans),
+            ("event", self.events),
             ("usage_record", self.usage),
         ]
     }
@@ -58,6 +61,7 @@ impl Outbox {
         while self.bytes() > CAPACITY_BYTES
             && (self.reports.drop_oldest(1)
                 || self.spans.drop_oldest(0)
+                || self.events.drop_oldest(0)
                 || self.usage.drop_oldest(0))
         {}
     }
@@ -66,7 +70,7 @@ impl Outbox {
         match signal {
             Signal::Metrics => self.reports.items.len(),
             Signal::Traces => self.spans.items.len(),
-            Signal::Logs => self.usage.items.len(),
+            Signal::Logs => self.events.items.len() + self.usage.items.len(),
         }
     }
 
@@ -74,6 +78,7 @@ impl Outbox {
         let dropped = Dropped {
             reports: self.reports.dropped,
             spans: self.spans.dropped,
+            events: self.events.dropped,
             usage: self.usage.dropped,
         };
         Stats {
@@ -84,7 +89,7 @@ impl Outbox {
     }
 
     fn bytes(&self) -> usize {
-        self.reports.bytes + self.spans.bytes + self.usage.bytes
+        self.reports.bytes + self.spans.bytes + self.events.bytes + self.usage.bytes
     }
 }
 
@@ -131,6 +136,7 @@ impl Size for Report {
         let workloads = self.snapshot.workloads.iter().map(|totals| {
             // Each use of a GPU has a few small trees and lists.
             size_of_val(totals)
+                + totals.names.bytes()
                 + size_of_val(&totals.calls[..])
                 + size_of_val(&totals.gpus[..])
                 + totals.gpus.len() * 512
@@ -149,16 +155,23 @@ impl Size for Span {
     fn bytes(&self) -> usize {
         let segment = &self.segment;
         size_of::<Self>()
+            + segment.names.bytes()
             + size_of_val(&segment.gpus[..])
             + size_of_val(&segment.calls_by_kind[..])
             + WORKLOAD_BYTES
     }
 }
 
+impl Size for Event {
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.what.names.bytes() + WORKLOAD_BYTES
+    }
+}
+
 impl Size for Record {
     fn bytes(&self) -> usize {
         // A workload has two records as a rule.
-        size_of::<Self>() + WORKLOAD_BYTES / 2
+        size_of::<Self>() + (WORKLOAD_BYTES + self.usage.names.bytes()) / 2
     }
 }
 
@@ -187,6 +200,7 @@ mod tests {
         let (workload, at) = (Arc::new(identify(&[]).workload), Moment(0));
         let usage = Usage {
             workload,
+            names: Arc::default(),
             gpu: None,
             sequence,
             since: at,
@@ -209,13 +223,13 @@ mod tests {
         outbox.trim();
         assert_eq!(
             outbox.stats().dropped.by_item().map(|(_, count)| count),
-            [99, 0, 0]
+            [99, 0, 0, 0]
         );
         outbox.usage.add(&vec![record(0); 5]);
         outbox.trim();
         assert_eq!(
             outbox.stats().dropped.by_item().map(|(_, count)| count),
-            [99, 0, 5]
+            [99, 0, 0, 5]
         );
         assert!(fitting >= 50_000, "only {fitting} records fit");
     }

@@ -2,13 +2,18 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use opentelemetry::{InstrumentationScope, KeyValue};
+use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};
 use opentelemetry_proto::transform::common::tonic::{Attributes, ResourceAttributesWithSchema};
 
-use crate::identity::{Kind, Workload, printable};
+use crate::{
+    identity::{Kind, Workload, printable},
+    observation::Names,
+};
 
 /// Given attributes with these prefixes describe the agent itself, not the workloads beside it.
-const AGENTS_OWN: [&str; 10] = [
+const AGENTS_OWN: [&str; 12] = [
+    "user.",
+    "gpuledger.team",
     "service.",
     "process.",
     "container.",
@@ -85,7 +90,7 @@ impl Resources {
         )
     }
 
-    pub fn workload(&self, workload: &Workload) -> ResourceAttributesWithSchema {
+    pub fn workload(&self, workload: &Workload, names: &Names) -> ResourceAttributesWithSchema {
         let name = workload.name();
         let service_name = match workload.kind {
             Kind::Container if name.len() == 64 => {
@@ -125,6 +130,7 @@ impl Resources {
         for (key, value) in workload.attributes() {
             attributes.insert(key, value);
         }
+        attributes.extend(names.iter());
         resource(attributes)
     }
 }
@@ -132,9 +138,13 @@ impl Resources {
 fn resource<'a>(
     attributes: impl IntoIterator<Item = (&'a str, &'a str)>,
 ) -> ResourceAttributesWithSchema {
-    let attributes = attributes
-        .into_iter()
-        .map(|(key, value)| KeyValue::new(key.to_owned(), value.to_owned()));
+    let attributes = attributes.into_iter().map(|(key, value)| match key {
+        "container.image.tags" => KeyValue::new(
+            key.to_owned(),
+            Value::Array(Array::String(vec![value.to_owned().into()])),
+        ),
+        _ => KeyValue::new(key.to_owned(), value.to_owned()),
+    });
     ResourceAttributesWithSchema {
         attributes: Attributes::from(attributes),
         schema_url: None,

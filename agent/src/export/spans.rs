@@ -11,18 +11,20 @@ use opentelemetry_proto::{
     tonic::trace::v1::ResourceSpans, transform::trace::tonic::group_spans_by_resource_and_scope,
 };
 use opentelemetry_sdk::trace::{
-    IdGenerator, RandomIdGenerator, Sampler, SamplingDecision, ShouldSample, SpanData, SpanLinks,
+    IdGenerator, RandomIdGenerator, Sampler, SamplingDecision, ShouldSample, SpanData, SpanEvents,
+    SpanLinks,
 };
 
 use super::{
     Context,
     catalogue::{self as names, integer},
+    events::Event,
     resource, usage,
 };
 use crate::{
     clock::WallClock,
     identity::SLURM_STEP,
-    ledger::{Segment, Used},
+    ledger::{Segment, UnassignedUse, Used},
     observation::{ExitStatus, ProcessId},
 };
 
@@ -33,6 +35,7 @@ pub struct Span {
     pub context: SpanContext,
     pub clock: WallClock,
     previous: Option<SpanContext>,
+    events: Vec<Arc<Event>>,
 }
 
 /// Gives segments their ids.
@@ -40,6 +43,8 @@ pub struct Tracer {
     sampler: Sampler,
     /// The latest segment of each process that will have another; the ledger bounds those.
     latest: HashMap<ProcessId, SpanContext>,
+    /// The ids and events of segments that are still open. Each process with an event gets one.
+    open: HashMap<ProcessId, (Option<SpanContext>, Vec<Arc<Event>>)>,
 }
 
 impl Tracer {
@@ -47,6 +52,7 @@ impl Tracer {
         Self {
             sampler,
             latest: HashMap::new(),
+            open: HashMap::new(),
         }
     }
 
@@ -57,21 +63,11 @@ impl Tracer {
         } else {
             self.latest.get(&segment.process).cloned()
         };
-        let ids = RandomIdGenerator::default();
-        let trace_id = ids.new_trace_id();
-        let sampling =
-            self.sampler
-                .should_sample(None, trace_id, NAME, &SpanKind::Internal, &[], &[]);
-        if sampling.decision != SamplingDecision::RecordAndSample {
-            return None;
-        }
-        let context = SpanContext::new(
-            trace_id,
-            ids.new_span_id(),
-            TraceFlags::SAMPLED,
-            false,
-            TraceState::NONE,
-        );
+        let (context, events) = self
+            .open
+            .remove(&segment.process)
+            .unwrap_or_else(|| (new_ids(&self.sampler), Vec::new()));
+        let context = context?;
         if !segment.is_last {
             self.latest.insert(segment.process, context.clone());
         }
@@ -80,8 +76,39 @@ impl Tracer {
             context,
             clock,
             previous,
+            events,
         })
     }
+
+    /// Ties an event to the segment of its process that is open.
+    pub fn event(&mut self, what: UnassignedUse, clock: WallClock) -> Arc<Event> {
+        let (span, events) = self
+            .open
+            .entry(what.process)
+            .or_insert_with(|| (new_ids(&self.sampler), Vec::new()));
+        events
+            .push_mut(Arc::new(Event {
+                what,
+                clock,
+                span: span.clone(),
+            }))
+            .clone()
+    }
+}
+
+fn new_ids(sampler: &Sampler) -> Option<SpanContext> {
+    let ids = RandomIdGenerator::default();
+    let trace_id = ids.new_trace_id();
+    let sampling = sampler.should_sample(None, trace_id, NAME, &SpanKind::Internal, &[], &[]);
+    (sampling.decision == SamplingDecision::RecordAndSample).then(|| {
+        SpanContext::new(
+            trace_id,
+            ids.new_span_id(),
+            TraceFlags::SAMPLED,
+            false,
+            TraceState::NONE,
+        )
+    })
 }
 
 pub fn encode<'a>(
@@ -91,7 +118,10 @@ pub fn encode<'a>(
     spans
         .chunk_by(|a, b| a.segment.workload == b.segment.workload)
         .flat_map(|spans| {
-            let resource = context.resources.workload(&spans[0].segment.workload);
+            let Segment {
+                workload, names, ..
+            } = &spans[spans.len() - 1].segment;
+            let resource = context.resources.workload(workload, names);
             group_spans_by_resource_and_scope(
                 spans.iter().map(|span| data(span)).collect(),
                 &resource,
@@ -105,6 +135,10 @@ fn data(span: &Span) -> SpanData {
     links
         .links
         .extend(span.previous.clone().map(Link::with_context));
+    let mut events = SpanEvents::default();
+    events
+        .events
+        .extend(span.events.iter().map(|event| event.on_span()));
     SpanData {
         span_context: span.context.clone(),
         parent_span_id: SpanId::INVALID,
@@ -115,7 +149,7 @@ fn data(span: &Span) -> SpanData {
         end_time: span.clock.time(segment.end),
         attributes: attributes(segment, &span.clock),
         dropped_attributes_count: 0,
-        events: Default::default(),
+        events,
         links,
         status: match segment.exit {
             Some(ExitStatus::Code(code @ 1..)) => Status::error(format!("exited with code {code}")),
@@ -152,6 +186,21 @@ fn attributes(segment: &Segment, clock: &WallClock) -> Vec<KeyValue> {
             .slurm_step
             .clone()
             .map(|step| KeyValue::new(SLURM_STEP, step)),
+    );
+    attributes.extend(
+        segment
+            .run
+            .iter()
+            .flat_map(|run| run.iter())
+            .map(|(key, value)| {
+                // Ours are ranks and sizes. The tools' ids are text, even where they are all digits.
+                match value.parse::<i64>() {
+                    Ok(number) if key.starts_with("gpuledger.") => {
+                        KeyValue::new(key.to_owned(), number)
+                    }
+                    _ => KeyValue::new(key.to_owned(), value.to_owned()),
+                }
+            }),
     );
     let used = segment
         .gpus

@@ -1,10 +1,16 @@
 //! The `gpuledger.usage` event: a workload's exact totals so far.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use opentelemetry::logs::{AnyValue, LogRecord, Logger, LoggerProvider, Severity};
 use opentelemetry_proto::{
-    tonic::logs::v1::ResourceLogs, transform::logs::tonic::group_logs_by_resource_and_scope,
+    tonic::logs::v1::ResourceLogs,
+    transform::{
+        common::tonic::ResourceAttributesWithSchema, logs::tonic::group_logs_by_resource_and_scope,
+    },
 };
 use opentelemetry_sdk::{
     Resource,
@@ -74,6 +80,7 @@ pub fn amounts(
 fn billed_amounts(billed: Billed) -> impl Iterator<Item = (&'static str, Amount)> {
     let amounts = [
         (names::SHARE_TIME, Some(seconds(billed.share_nanos))),
+        (names::ASSIGNED_TIME, billed.assigned_nanos.map(seconds)),
         (names::IDLE_TIME, billed.idle_nanos.map(seconds)),
         (
             names::MEMORY_TIME,
@@ -100,17 +107,38 @@ pub fn encode<'a>(
     records
         .chunk_by(|a, b| a.usage.workload == b.usage.workload)
         .flat_map(|records| {
-            let scope = resource::scope();
-            let events: Vec<SdkLogRecord> = records
+            let events: Vec<_> = records
                 .iter()
                 .map(|record| event(context, record))
                 .collect();
-            let scoped: Vec<_> = events.iter().map(|event| (event, &scope)).collect();
-            group_logs_by_resource_and_scope(
-                &LogBatch::new(&scoped),
-                &context.resources.workload(&records[0].usage.workload),
-            )
+            let Usage {
+                workload, names, ..
+            } = &records[records.len() - 1].usage;
+            under_resource(&events, &context.resources.workload(workload, names))
         })
+}
+
+pub fn under_resource(
+    events: &[SdkLogRecord],
+    resource: &ResourceAttributesWithSchema,
+) -> Vec<ResourceLogs> {
+    let scope = resource::scope();
+    let scoped: Vec<_> = events.iter().map(|event| (event, &scope)).collect();
+    group_logs_by_resource_and_scope(&LogBatch::new(&scoped), resource)
+}
+
+pub fn log_record(
+    context: &Context,
+    name: &'static str,
+    time: SystemTime,
+    severity: Severity,
+) -> SdkLogRecord {
+    let mut event = context.record_maker.create_log_record();
+    event.set_event_name(name);
+    event.set_timestamp(time);
+    event.set_observed_timestamp(time);
+    event.set_severity_number(severity);
+    event
 }
 
 fn event(context: &Context, Record { usage, clock }: &Record) -> SdkLogRecord {
@@ -120,11 +148,7 @@ fn event(context: &Context, Record { usage, clock }: &Record) -> SdkLogRecord {
         calls,
         call_time,
     } = usage.amounts;
-    let mut event = context.record_maker.create_log_record();
-    event.set_event_name(NAME);
-    event.set_timestamp(clock.time(usage.at));
-    event.set_observed_timestamp(clock.time(usage.at));
-    event.set_severity_number(Severity::Info);
+    let mut event = log_record(context, NAME, clock.time(usage.at), Severity::Info);
     event.set_body(match (&usage.gpu, used) {
         (Some(gpu), Some(used)) => {
             format!("held {gpu} for {:.3} s", used.held.as_secs_f64()).into()

@@ -1,8 +1,10 @@
 //! The values of our own attributes. All of these are public: add to them, but change none.
 
 use crate::{
-    ledger::{Method, Remainder},
-    observation::{Absence, Activity, Clock, Direction, Ecc, LinkError, Mode, Stall, Throttle},
+    ledger::{Method, Remainder, Standing},
+    observation::{
+        Absence, Activity, Clock, Direction, Ecc, LinkError, Mode, Scheduler, Stall, Throttle,
+    },
 };
 
 pub trait Word {
@@ -54,6 +56,8 @@ words! {
         DisplayClocks "display_clocks"
     }
     Stall { CpuThrottled "cpu_throttled" Cpu "cpu" Memory "memory" Io "io" }
+    Standing { Assigned "assigned" Unassigned "unassigned" Unknown "unknown" }
+    Scheduler { Kubernetes "kubernetes" Slurm "slurm" Passthrough "passthrough" }
     Ecc { Corrected "corrected" Uncorrected "uncorrected" }
     LinkError { Replay "replay" Recovery "recovery" Crc "crc" }
     Direction { Transmit "transmit" Receive "receive" }

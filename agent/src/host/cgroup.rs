@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{read, read_number};
 use crate::{
-    identity::{Membership, Workload, identify},
+    identity::{Membership, SlurmJob, Workload, identify},
     observation::{CgroupReading, Stall},
 };
 
@@ -38,6 +38,19 @@ impl Cgroups {
         }
     }
 
+    /// On cgroup v2, by the memberships of a process in the job.
+    pub fn job_directory(&self, job: &SlurmJob, memberships: &[Membership]) -> Option<PathBuf> {
+        let membership = memberships
+            .iter()
+            .find(|membership| membership.has("") && !membership.path.starts_with("/.."))?;
+        Some(
+            Group::outermost(&membership.path, &self.unified, |found| {
+                found.slurm_job.as_ref() == Some(job)
+            })?
+            .directory,
+        )
+    }
+
     /// `memberships` are those of one of its processes.
     pub fn read(&self, workload: &Workload, memberships: &[Membership]) -> CgroupReading {
         let group = |controller: &str| {
@@ -49,7 +62,7 @@ impl Cgroups {
             } else {
                 self.root.join(&membership.controllers)
             };
-            Group::of(workload, &membership.path, &mount)
+            Group::outermost(&membership.path, &mount, |found| found == workload)
         };
         let mut reading = CgroupReading::default();
         let unified = group("");
@@ -94,14 +107,14 @@ impl Cgroups {
 impl Group {
     /// The outermost directory on the process's path that is the workload's. In some hierarchies
     /// there is none, and the figures there are other workloads' too.
-    fn of(workload: &Workload, path: &str, mount: &Path) -> Option<Self> {
+    fn outermost(path: &str, mount: &Path, is_wanted: impl Fn(&Workload) -> bool) -> Option<Self> {
         let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
         let depth = (1..=parts.len()).find(|&depth| {
             let membership = Membership {
                 controllers: String::new(),
                 path: format!("/{}", parts[..depth].join("/")),
             };
-            identify(&[membership]).workload == *workload
+            is_wanted(&identify(&[membership]).workload)
         })?;
         Some(Self {
             directory: mount.join(parts[..depth].join("/")),

@@ -13,7 +13,10 @@ use super::{pci::Pci, read};
 use crate::{
     driver::file_id,
     nvml::Guest,
-    observation::{Absence, Fact, Gpu, Holder, Mode, Moment, PciAddress, Reading, Uuid},
+    observation::{
+        Absence, Answer, Fact, Gpu, Grant, Holder, MILLION, Mode, Moment, PciAddress, Reading,
+        Scheduler, Uuid,
+    },
     processes,
 };
 
@@ -63,6 +66,7 @@ impl Machines {
             .iter()
             .filter(|card| !self.passed_through.contains(card));
         let mut facts: Vec<Fact> = gone.map(|&card| Fact::GpuGone(name(card))).collect();
+        let mut answer = Answer::empty(Scheduler::Passthrough, now);
         for card in self.passed_through.clone() {
             if !before.contains(&card) {
                 let gpu = Gpu {
@@ -83,6 +87,14 @@ impl Machines {
                     .iter()
                     .any(|file| files.contains(&file.0) && is_open(file))
             });
+            answer
+                .grants
+                .extend(pid.and_then(processes::look_up).map(|found| Grant {
+                    workload: found.identity.workload.clone(),
+                    gpu: name(card),
+                    instance: None,
+                    millionths: MILLION,
+                }));
             let holders = pid.map(|pid| Holder {
                 pid,
                 ..Holder::default()
@@ -95,6 +107,9 @@ impl Machines {
                 uuid: name(card),
                 reading: Box::new(reading),
             });
+        }
+        if !facts.is_empty() {
+            facts.push(Fact::Assigned(Box::new(answer)));
         }
         facts
     }

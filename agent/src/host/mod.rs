@@ -1,6 +1,6 @@
 //! The host's own files: what surrounds a GPU's work, and the cards that the driver does not have.
 
-mod cgroup;
+pub mod cgroup;
 pub mod machines;
 pub mod pci;
 pub mod ports;
@@ -11,7 +11,7 @@ use std::{fs::File, io::Read, path::Path, str::FromStr};
 /// More than any of the files that are read here holds.
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
-fn read(path: impl AsRef<Path>) -> Option<String> {
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
     let mut bytes = Vec::with_capacity(4096);
     File::open(path)
         .ok()?
@@ -26,7 +26,7 @@ fn read_number<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
 }
 
 /// The names in a directory; none if it can't be read.
-fn names(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
+pub fn names(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok())
 }

@@ -86,6 +86,7 @@ struct Walk {
     pod_uid: Option<String>,
     slurm_job: Option<SlurmJob>,
     slurm_step: Option<String>,
+    uid: Option<u32>,
     /// How many containers, pods, jobs and steps were recognised.
     found: usize,
     depth: usize,
@@ -114,6 +115,15 @@ impl Walk {
     }
 
     fn visit(&mut self, above: &[&str], part: &str, below: Option<&str>) {
+        // The outermost counts: a user may make any names under it.
+        let user = match above.last() {
+            Some(&"user.slice") if self.inner.is_none() => part
+                .strip_prefix("user-")
+                .and_then(|rest| rest.strip_suffix(".slice")),
+            Some(parent) if parent.starts_with("slurm") => part.strip_prefix("uid_"),
+            _ => None,
+        };
+        self.uid = self.uid.or(user.and_then(|uid| uid.parse().ok()));
         if let Some(uid) = component::pod_uid(part) {
             self.pod_uid = Some(uid);
             self.found += 1;
@@ -162,6 +172,7 @@ impl Walk {
                 slurm_job: self.slurm_job,
             },
             slurm_step: self.slurm_step,
+            uid: self.uid,
         }
     }
 }

@@ -17,6 +17,9 @@ pub struct Identity {
     pub workload: Workload,
     /// A job is one workload whatever its steps, so the step describes only the process.
     pub slurm_step: Option<String>,
+    /// The user whose slice or Slurm directory it is in.
+    #[serde(default)]
+    pub uid: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -35,6 +38,8 @@ pub enum Kind {
     Vm,
     SystemdUnit,
     Cgroup,
+    /// A container that has been given a GPU and does not exist yet. No process is in one.
+    Pod,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -59,6 +64,7 @@ impl Kind {
             Self::Vm => "vm",
             Self::SystemdUnit => "systemd_unit",
             Self::Cgroup => "cgroup",
+            Self::Pod => "pod",
         }
     }
 }
@@ -72,12 +78,21 @@ impl Workload {
         }
     }
 
+    /// Whether they are one, or parts of one pod or job.
+    pub fn is_kin_of(&self, other: &Self) -> bool {
+        self == other
+            || (self.pod_uid.is_some() && self.pod_uid == other.pod_uid)
+            || (self.slurm_job.is_some()
+                && self.slurm_job == other.slurm_job
+                && self.pod_uid == other.pod_uid)
+    }
+
     pub fn attributes(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let own = match self.kind {
             Kind::Container => Some("container.id"),
             Kind::Vm => Some("vm.name"),
             Kind::SystemdUnit => Some("systemd.unit"),
-            Kind::SlurmJob | Kind::Cgroup => None,
+            Kind::SlurmJob | Kind::Cgroup | Kind::Pod => None,
         };
         let job = self.slurm_job.as_ref().map(|job| match job {
             SlurmJob::Id(id) => ("slurm.job.id", id.as_str()),

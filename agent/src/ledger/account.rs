@@ -9,7 +9,7 @@ use super::{
     sum,
     window::{Means, Window},
 };
-use crate::observation::{Instance, Moment, Throttle};
+use crate::observation::{Instance, Moment, Scheduler, Throttle, nanos};
 
 /// `None` is the whole card.
 pub type Place = Option<Arc<Instance>>;
@@ -46,6 +46,13 @@ pub struct Account {
     pub mps_clients: u32,
     /// Since when no other workload has held its card or instance.
     pub alone_since: Option<Moment>,
+    /// The millionths of its card or instance that it is assigned now.
+    pub grant: Option<u32>,
+    /// `None` until a scheduler has answered for it.
+    pub assigned: Option<Stopwatch>,
+    /// The scheduler whose last answer showed that it has no claim here.
+    pub unassigned_by: Option<Scheduler>,
+    pub was_reported: bool,
     pub share_nanos: u64,
     pub share_at_last_reading: u64,
     pub busy: Tally<Method>,
@@ -121,7 +128,7 @@ impl Account {
         }
     }
 
-    pub fn billed(&self) -> Billed {
+    pub fn billed(&self, now: Moment) -> Billed {
         let coarse = |fine: u128| {
             (fine / (1024 * 1_000_000_000))
                 .try_into()
@@ -129,6 +136,10 @@ impl Account {
         };
         Billed {
             share_nanos: self.share_nanos,
+            assigned_nanos: self
+                .assigned
+                .as_ref()
+                .map(|assigned| nanos(assigned.total(now))),
             idle_nanos: self.idleness.total_nanos,
             memory_kibibyte_seconds: self.memory_byte_nanos.map(coarse),
         }

@@ -131,7 +131,11 @@ impl Part<'_> {
             .earlier_tenancies
             .iter()
             .filter(|tenancy| self.has(&tenancy.place));
-        let tenancies: Vec<_> = self.tenancies().chain(earlier).collect();
+        let tenancies: Vec<_> = self
+            .tenancies()
+            .chain(earlier)
+            .filter(|tenancy| tenancy.held_nanos > 0)
+            .collect();
         let first = tenancies.first().and_then(|tenancy| tenancy.seat());
         if let Some(seat) = first.filter(|first| {
             tenancies
@@ -265,7 +269,14 @@ impl Part<'_> {
             };
         let mut verdicts: BTreeMap<Seat, (Verdict, u64)> = self
             .tenancies()
-            .filter_map(|tenancy| Some((tenancy.seat()?, (others, tenancy.held_nanos))))
+            .filter_map(|tenancy| {
+                let verdict = if tenancy.held_nanos == 0 {
+                    Verdict::Rested
+                } else {
+                    others
+                };
+                Some((tenancy.seat()?, (verdict, tenancy.held_nanos)))
+            })
             .collect();
         let clients: Vec<_> = workers(&division.guessed).collect();
         let of_clients = if clients.iter().all(|seat| *seat == clients[0]) {
@@ -309,18 +320,22 @@ impl Part<'_> {
             _ => Method::Sampled,
         };
         // A holder that no row names did no work, but only if the driver gives rows.
-        if self.rows.is_some() && division.is_complete {
-            for seat in self.tenancies().filter_map(Tenancy::seat) {
-                let account = card.account(&seat);
-                if account.busy.is_empty() {
-                    let is_client = account.mps_clients > 0;
-                    add(
-                        &mut account.busy,
-                        if is_client { Method::Estimated } else { method },
-                        0,
-                    );
-                }
+        let has_rows = self.rows.is_some() && division.is_complete;
+        let known = self
+            .tenancies()
+            .filter(|tenancy| has_rows || tenancy.held_nanos == 0);
+        for seat in known.filter_map(Tenancy::seat) {
+            let account = card.account(&seat);
+            if account.busy.is_empty() {
+                let is_client = account.mps_clients > 0;
+                add(
+                    &mut account.busy,
+                    if is_client { Method::Estimated } else { method },
+                    0,
+                );
             }
+        }
+        if has_rows {
             process::know_busy(processes, self.stretch.card);
         }
 

@@ -126,9 +126,16 @@ fn divide(
     let (floor, rest) = if reading.busy.is_err() {
         // Nothing says who worked, but it was one of those who held the card.
         let floor = floor.unwrap_or(0);
+        let weight = |tenancy: &Tenancy| {
+            if tenancy.held_nanos > 0 {
+                tenancy.share_nanos.max(1)
+            } else {
+                0
+            }
+        };
         (
             floor,
-            by_share(total - floor, stretch.occupied_nanos, stretch),
+            by_share(total - floor, stretch.occupied_nanos, stretch, weight),
         )
     } else if is_shared && stretch.nanos > nanos(LONGEST_SAMPLED) {
         // Whoever worked last would pay for all who worked before.
@@ -146,16 +153,20 @@ fn divide(
         .iter()
         .map(|tenancy| tenancy.share_nanos)
         .sum();
-    [by_share(floor, billed_nanos, stretch), rest].concat()
+    [
+        by_share(floor, billed_nanos, stretch, |tenancy| tenancy.share_nanos),
+        rest,
+    ]
+    .concat()
 }
 
 /// Divides the part of `amount` that `nanos` are of the stretch. The rest is nobody's.
-fn by_share(amount: u64, nanos: u64, stretch: &Stretch) -> Shares {
+fn by_share(amount: u64, nanos: u64, stretch: &Stretch, weight: fn(&Tenancy) -> u64) -> Shares {
     let holders = stretch.tenancies.iter().map(|tenancy| {
         let owner = tenancy.seat().map(|seat| Owner::Workload(seat, None));
         (
             owner.unwrap_or(Owner::Nobody(Remainder::Late)),
-            tenancy.share_nanos,
+            weight(tenancy),
         )
     });
     let mut shares = split(fraction(amount, nanos, stretch.nanos), holders);

@@ -5,12 +5,14 @@
 
 mod account;
 mod activity;
+mod assignment;
 mod busy;
 mod card;
 mod energy;
 mod holds;
 mod idle;
 mod meter;
+mod naming;
 mod odometer;
 mod ports;
 mod process;
@@ -33,6 +35,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub use totals::*;
 
 use self::{
+    assignment::Schedulers,
     card::Card,
     ports::Ports,
     process::{Process, Processes},
@@ -63,6 +66,7 @@ pub struct Ledger {
     cards: Vec<Card>,
     processes: Processes,
     workloads: Workloads,
+    schedulers: Schedulers,
     ports: Ports,
     next_usage: Moment,
     records: Records,
@@ -75,6 +79,7 @@ impl Ledger {
             started,
             idle_after,
             ports: Ports::default(),
+            schedulers: Schedulers::default(),
             settled: started,
             pending: Vec::new(),
             cards: Vec::new(),
@@ -115,7 +120,7 @@ impl Ledger {
             self.workloads
                 .record_running(&self.cards, self.settled, &mut self.records.usage);
         }
-        std::mem::take(&mut self.records)
+        self.take_records()
     }
 
     /// Like [`settle`](Self::settle), as the agent stops: nothing is left unreported.
@@ -133,7 +138,28 @@ impl Ledger {
             .close_ended(&mut self.cards, self.settled, &mut self.records.usage);
         self.workloads
             .record_running(&self.cards, self.settled, &mut self.records.usage);
-        std::mem::take(&mut self.records)
+        self.take_records()
+    }
+
+    /// They get the names that are known by now, whenever they were made.
+    fn take_records(&mut self) -> Records {
+        let mut records = std::mem::take(&mut self.records);
+        let spans = records
+            .spans
+            .iter_mut()
+            .map(|span| (&span.workload, &mut span.names));
+        let usage = records
+            .usage
+            .iter_mut()
+            .map(|usage| (&usage.workload, &mut usage.names));
+        let events = records
+            .unassigned
+            .iter_mut()
+            .map(|event| (&event.workload, &mut event.names));
+        for (workload, names) in spans.chain(usage).chain(events) {
+            *names = self.workloads.show_names(workload);
+        }
+        records
     }
 
     /// The totals as of the settled time. Each call is one export: it starts a new window for
@@ -150,7 +176,9 @@ impl Ledger {
             started: self.started,
             at: now,
             devices: self.cards.iter().map(|card| card.totals(now)).collect(),
-            workloads: self.workloads.show(&self.cards, &self.processes, now),
+            workloads: self
+                .workloads
+                .show(&self.cards, &self.processes, &self.schedulers, now),
             ports: self.ports.show(now),
             dropped: self.dropped,
         }
@@ -189,6 +217,31 @@ impl Ledger {
                 holds::follow_list(&mut self.processes, card, index, &[], now);
             }),
             Fact::Reading { uuid, reading } => self.read(&uuid, &reading, at),
+            Fact::Named { workload, names } => {
+                self.workloads.learn_names(&workload, &names);
+                Some(())
+            }
+            Fact::Run { id, names } => {
+                // A slow read may come after the process's last span.
+                if let Some(process) = self.processes.get_mut(&id) {
+                    process.run = Some(names);
+                }
+                Some(())
+            }
+            Fact::Assigned(answer) => {
+                let followed =
+                    self.schedulers
+                        .follow(&answer, &mut self.cards, &mut self.workloads, now);
+                // With a grant missing, the answer is not whole, and accuses nobody.
+                followed.map(|()| {
+                    self.records.unassigned.extend(assignment::judge(
+                        &answer,
+                        &mut self.cards,
+                        &self.processes,
+                        now,
+                    ))
+                })
+            }
             Fact::Ports(ports) => self.ports.read(ports, now),
             Fact::Moved { id, identity } => self.move_process(id, &identity),
             Fact::Surroundings { id, cpus, cgroup } => self.processes.get_mut(&id).map(|process| {

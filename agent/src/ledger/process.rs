@@ -1,6 +1,6 @@
 //! A process's own totals, and the segments that report them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     CardIndex, Segment, Used, WorkloadRef,
@@ -9,7 +9,9 @@ use super::{
     holds::Signs,
     stopwatch::Stopwatch,
 };
-use crate::observation::{CallKind, CpuSet, Durations, ExitStatus, Moment, ProcessId, nanos};
+use crate::observation::{
+    CallKind, CpuSet, Durations, ExitStatus, Moment, Names, ProcessId, nanos,
+};
 
 const SEGMENT: Duration = Duration::from_secs(60);
 /// A process's last work is in a sample taken at most this long after its exit.
@@ -28,6 +30,7 @@ pub struct Process {
     pub workload: WorkloadRef,
     pub slurm_step: Option<String>,
     pub cpus: Option<CpuSet>,
+    pub run: Option<Arc<Names>>,
     pub gpus: BTreeMap<CardIndex, Hold>,
     /// It had a context, even if on a GPU that can't be told. A monitor never does.
     pub had_context: bool,
@@ -96,6 +99,7 @@ impl Process {
             workload,
             slurm_step,
             cpus: None,
+            run: None,
             gpus: BTreeMap::new(),
             had_context: false,
             exit: None,
@@ -201,6 +205,8 @@ impl Process {
         let memory_now = self.memory_bytes();
         Segment {
             workload: self.workload.clone(),
+            names: Arc::default(),
+            run: self.run.clone(),
             process: self.id,
             name: self.name.clone(),
             slurm_step: self.slurm_step.clone(),

@@ -20,7 +20,7 @@ pub struct Stretch {
     pub is_late: bool,
 }
 
-/// One account's part in a stretch.
+/// One account's part in a stretch. A workload that is only assigned the card has no held time.
 #[derive(Clone)]
 pub struct Tenancy {
     /// `None` for workloads that have ended.
@@ -44,7 +44,7 @@ impl Tenancy {
     pub fn take(seat: &Seat, account: &mut Account, now: Moment) -> Option<Self> {
         let held_nanos = nanos(account.held.lap(now));
         let earlier = std::mem::replace(&mut account.share_at_last_reading, account.share_nanos);
-        (held_nanos > 0).then(|| Self {
+        (held_nanos > 0 || account.share_nanos > earlier).then(|| Self {
             workload: Some(seat.workload.clone()),
             place: seat.place.clone(),
             held_nanos,

@@ -6,7 +6,7 @@ use crate::{
     identity::Workload,
     observation::{
         Activity, CallKind, Count, Durations, ExitStatus, Gauges, Gpu, Instance, Known, Level,
-        Memory, Mode, Moment, Port, PortCount, ProcessId, Stall, Throttle, Uuid,
+        Memory, Mode, Moment, Names, Port, PortCount, ProcessId, Scheduler, Stall, Throttle, Uuid,
     },
 };
 
@@ -161,6 +161,9 @@ pub struct PortTotals {
 #[derive(Debug)]
 pub struct WorkloadTotals {
     pub workload: Arc<Workload>,
+    pub names: Arc<Names>,
+    /// It was given a device that matches no card.
+    pub is_unresolved: bool,
     pub since: Moment,
     pub gpus: Vec<GpuUse>,
     /// Ordered by GPU, then by kind.
@@ -179,6 +182,8 @@ pub struct GpuUse {
     pub billed: Billed,
     pub throttle_nanos: Vec<(Throttle, u64)>,
     pub idle_for: Option<Duration>,
+    pub standing: Option<Standing>,
+    pub has_used_unassigned: bool,
     pub utilization: Option<Ratio>,
     pub engines: Vec<(Engine, Ratio)>,
     pub activity: Vec<(Activity, Ratio)>,
@@ -187,6 +192,14 @@ pub struct GpuUse {
     /// How much of its CPUs and of its host memory is on this GPU's NUMA node.
     pub local_cpus: Option<Ratio>,
     pub local_memory: Option<Ratio>,
+}
+
+/// What the schedulers say of a workload's claim on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Assigned,
+    Unassigned,
+    Unknown,
 }
 
 /// A workload on the host. The ratios are per GPU that it holds.
@@ -203,6 +216,7 @@ pub struct HostUse {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Billed {
     pub share_nanos: u64,
+    pub assigned_nanos: Option<u64>,
     pub idle_nanos: Option<u64>,
     pub memory_kibibyte_seconds: Option<u64>,
 }
@@ -211,6 +225,7 @@ impl Billed {
     pub fn plus(self, other: Self) -> Self {
         Self {
             share_nanos: self.share_nanos + other.share_nanos,
+            assigned_nanos: both(self.assigned_nanos, other.assigned_nanos),
             idle_nanos: both(self.idle_nanos, other.idle_nanos),
             memory_kibibyte_seconds: both(
                 self.memory_kibibyte_seconds,
@@ -229,6 +244,18 @@ pub fn both(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 pub struct Records {
     pub spans: Vec<Segment>,
     pub usage: Vec<Usage>,
+    pub unassigned: Vec<UnassignedUse>,
+}
+
+/// A workload holds a GPU that its scheduler gave to another or to nobody.
+#[derive(Debug)]
+pub struct UnassignedUse {
+    pub workload: Arc<Workload>,
+    pub names: Arc<Names>,
+    pub process: ProcessId,
+    pub gpu: Uuid,
+    pub scheduler: Scheduler,
+    pub at: Moment,
 }
 
 /// What a process or a workload has used of one GPU.
@@ -253,6 +280,8 @@ impl Used {
 #[derive(Debug)]
 pub struct Segment {
     pub workload: Arc<Workload>,
+    pub names: Arc<Names>,
+    pub run: Option<Arc<Names>>,
     pub process: ProcessId,
     pub name: String,
     pub slurm_step: Option<String>,
@@ -273,6 +302,7 @@ pub struct Segment {
 #[derive(Debug)]
 pub struct Usage {
     pub workload: Arc<Workload>,
+    pub names: Arc<Names>,
     pub gpu: Option<Uuid>,
     pub sequence: u64,
     pub since: Moment,

@@ -49,7 +49,9 @@ impl Card {
         let processes = account.held.holds();
         let has_rows = fresh.and(self.busy_state).and(self.rows_state).is_ok();
         let idle_for = self.read_at.and_then(|at| account.idleness.duration(at));
-        let idle_for = idle_for.filter(|_| processes > 0 && fresh.and(self.busy_state).is_ok());
+        let idle_for = idle_for.filter(|_| {
+            (processes > 0 || account.grant.is_some()) && fresh.and(self.busy_state).is_ok()
+        });
         let is_alone = || {
             self.accounts.iter().all(|(other, account)| {
                 other == seat || other.place != seat.place || account.held.holds() == 0
@@ -84,7 +86,9 @@ impl Card {
             busy_nanos: account.busy.clone(),
             energy_microjoules: account.energy.clone(),
             held: account.held.total(now),
-            billed: account.billed(),
+            billed: account.billed(now),
+            standing: None,
+            has_used_unassigned: account.was_reported,
             throttle_nanos: account.throttle.clone().into_iter().collect(),
             idle_for,
             utilization: self

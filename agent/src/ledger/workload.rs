@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     CardIndex, Dropped, HostUse, Usage, UsageAmounts, WorkloadRef, WorkloadTotals,
+    assignment::Schedulers,
     card::Card,
+    naming::Naming,
     process::{Process, Processes},
     surroundings::{self, Surroundings},
 };
 use crate::{
     identity::Workload,
-    observation::{CallKind, CgroupReading, Durations, Moment, OTHER},
+    observation::{CallKind, CgroupReading, Durations, Moment, Names, OTHER},
 };
 
 /// An ended workload stays in the export this long, so a run of short processes is one series.
@@ -32,6 +34,7 @@ pub struct Workloads {
 
 struct Entry {
     since: Moment,
+    /// And schedulers that have given it something.
     processes: usize,
     calls: BTreeMap<(Option<CardIndex>, CallKind), Durations>,
     ended: Option<Moment>,
@@ -43,6 +46,7 @@ struct Entry {
 struct History {
     since: Moment,
     left: Moment,
+    naming: Naming,
     amounts: Vec<(Option<CardIndex>, UsageAmounts)>,
 }
 
@@ -63,6 +67,7 @@ impl Workloads {
             history: self.departed.remove(workload).unwrap_or(History {
                 since: now,
                 left: now,
+                naming: Naming::default(),
                 amounts: Vec::new(),
             }),
         });
@@ -76,6 +81,22 @@ impl Workloads {
         if let Some(entry) = self.present.get_mut(workload) {
             entry.processes = entry.processes.saturating_sub(1);
         }
+    }
+
+    /// An ended workload is ended once more, so that its last records have the new names.
+    pub fn learn_names(&mut self, workload: &Workload, names: &Arc<Names>) {
+        if let Some(entry) = self.present.get_mut(workload)
+            && entry.history.naming.learn(names)
+        {
+            (entry.ended, entry.shown_since_end) = (None, false);
+        }
+    }
+
+    pub fn show_names(&mut self, workload: &WorkloadRef) -> Arc<Names> {
+        let entry = self.present.get_mut(workload);
+        entry
+            .map(|entry| entry.history.naming.show())
+            .unwrap_or_default()
     }
 
     pub fn read_cgroup(&mut self, workload: &WorkloadRef, cgroup: CgroupReading, now: Moment) {
@@ -169,6 +190,7 @@ impl Workloads {
                 History {
                     since: entry.history.since,
                     left: now,
+                    naming: entry.history.naming.essence(),
                     amounts,
                 },
             );
@@ -197,6 +219,7 @@ impl Workloads {
         &mut self,
         cards: &[Card],
         processes: &Processes,
+        schedulers: &Schedulers,
         now: Moment,
     ) -> Vec<WorkloadTotals> {
         let mut holders: BTreeMap<&WorkloadRef, Vec<&Process>> = BTreeMap::new();
@@ -205,13 +228,14 @@ impl Workloads {
                 holders.entry(&process.workload).or_default().push(process);
             }
         }
-        let totals = self.present.iter_mut().map(|(workload, entry)| {
+        let totals = self.present.iter_mut().filter_map(|(workload, entry)| {
             entry.shown_since_end = entry.ended.is_some();
             let holders = holders.remove(workload).unwrap_or_default();
             let mut gpus = Vec::new();
             for (index, card) in cards.iter().enumerate() {
                 for (seat, account) in card.accounts_of(workload) {
                     let mut used = card.gpu_use(seat, account, now);
+                    used.standing = schedulers.standing(card, seat, account);
                     if let (Some(node), 1..) = (&card.gpu.numa_node, used.processes) {
                         used.local_cpus = surroundings::local_cpus(&holders, index, node);
                         used.local_memory = entry.surroundings.local_memory(node, now);
@@ -232,18 +256,19 @@ impl Workloads {
                     durations,
                 )
             });
-            WorkloadTotals {
+            let is_unresolved = schedulers.is_unresolved(workload);
+            // A process that only has the driver's files open has nothing to show.
+            (is_unresolved || !gpus.is_empty() || !entry.calls.is_empty()).then(|| WorkloadTotals {
                 workload: workload.clone(),
+                names: entry.history.naming.show(),
+                is_unresolved,
                 since: entry.since,
                 gpus,
                 host,
                 calls: calls.collect(),
-            }
+            })
         });
-        // A process that only has the driver's files open has nothing to show.
-        totals
-            .filter(|totals| !totals.gpus.is_empty() || !totals.calls.is_empty())
-            .collect()
+        totals.collect()
     }
 }
 
@@ -259,7 +284,7 @@ impl Entry {
             for (_, account) in card.accounts_of(workload) {
                 let amounts = amounts.entry(Some(index)).or_default();
                 amounts.used = Some(amounts.used.unwrap_or_default().plus(account.used(now)));
-                amounts.billed = amounts.billed.plus(account.billed());
+                amounts.billed = amounts.billed.plus(account.billed(now));
             }
         }
         for (&(card, _), durations) in &self.calls {
@@ -282,6 +307,7 @@ impl Entry {
             *sequence += 1;
             records.push(Usage {
                 workload: workload.clone(),
+                names: Arc::default(),
                 gpu: card.map(|index| cards[index].gpu.uuid.clone()),
                 sequence: *sequence,
                 since: self.history.since,

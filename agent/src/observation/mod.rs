@@ -1,6 +1,7 @@
 //! What the sources tell the ledger.
 
 mod host;
+mod names;
 mod reading;
 mod vitals;
 
@@ -13,8 +14,8 @@ use std::{
 use gpuledger_ebpf::DURATION_BUCKETS;
 use serde::{Deserialize, Serialize};
 
-pub use self::{host::*, reading::*, vitals::*};
-use crate::identity::Identity;
+pub use self::{host::*, names::*, reading::*, vitals::*};
+use crate::identity::{Identity, Workload};
 
 /// Nanoseconds of the monotonic clock, which the probes use too. Its arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -80,6 +81,17 @@ pub enum Fact {
         cpus: Option<CpuSet>,
         cgroup: Option<Box<CgroupReading>>,
     },
+    /// More names for a workload that the ledger has.
+    Named {
+        workload: Workload,
+        names: Arc<Names>,
+    },
+    /// The run that a process is part of, by its environment.
+    Run {
+        id: ProcessId,
+        names: Arc<Names>,
+    },
+    Assigned(Box<Answer>),
     /// Every port of the host.
     Ports(Vec<PortReading>),
     /// The process runs another program, which ends its contexts.

@@ -27,6 +27,7 @@ pub enum LoadError {
     NoPermission,
     OtherPidNamespace,
     Refused(String),
+    TurnedOff,
 }
 
 impl LoadError {
@@ -36,6 +37,7 @@ impl LoadError {
             Self::NoPermission => "no_permission",
             Self::OtherPidNamespace => "pid_namespace",
             Self::Refused(_) => "refused",
+            Self::TurnedOff => "turned_off",
         }
     }
 
@@ -68,6 +70,7 @@ impl LoadError {
 impl fmt::Display for LoadError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::TurnedOff => formatter.write_str("they are turned off"),
             Self::NoBtf(why) => write!(
                 formatter,
                 "the kernel's BTF cannot be read from {}: {why}. Use a kernel built with \

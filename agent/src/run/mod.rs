@@ -4,7 +4,7 @@ mod books;
 mod notices;
 mod sources;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -16,11 +16,12 @@ use tracing::info;
 use self::{books::Books, sources::Sources};
 use crate::{
     cli, clock,
+    config::Config,
     export::{Exporter, Settings},
     logging,
+    observation::Moment,
 };
 
-const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
 /// The same for every interval, so that the figures do not depend on how often they are exported.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 /// How far the books stay behind the clock, so that the sources' facts can be put in order.
@@ -31,34 +32,39 @@ const SETTLE_AFTER_POLL: Duration = Duration::from_millis(300);
 const GATHER: Duration = Duration::from_millis(50);
 /// The longest that `ready` and the first settling wait for NVML to name the GPUs.
 const FIRST_POLL_WAIT: Duration = Duration::from_secs(5);
-/// With the next, this keeps a stop within 5 s.
+/// The longest that a settling waits for the names of the workloads that are new in it.
+const NAME_WAIT: Duration = Duration::from_millis(700);
+/// With the next and the last, this keeps a stop within 5 s.
 const LAST_POLL_WAIT: Duration = Duration::from_secs(1);
-const FLUSH_WAIT: Duration = Duration::from_secs(3);
+const FLUSH_WAIT: Duration = Duration::from_millis(2800);
 
-pub fn run(options: cli::Run) -> Result<()> {
+pub fn run(options: &cli::Run) -> Result<()> {
     logging::start();
-    let settings = Settings::from_environment(options.output.clone())?;
-    let interval = options
-        .interval
-        .or(settings.interval)
-        .unwrap_or(DEFAULT_INTERVAL);
-    let mut exporter = Exporter::start(settings, &options.host_root)?;
+    let config = Arc::new(Config::load(options)?);
+    let settings = Settings::from_environment(config.output.clone())?;
+    let interval = config.interval(settings.interval);
+    let mut exporter = Exporter::start(settings, &config.host_root)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
     // Ending the runtime kills the NVML child, so the driver is let go before the flush.
     runtime
         .context("cannot start the runtime")?
-        .block_on(watch(&options, interval, &mut exporter))?;
+        .block_on(watch(options, &config, interval, &mut exporter))?;
     exporter.flush(FLUSH_WAIT);
     Ok(())
 }
 
-async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) -> Result<()> {
+async fn watch(
+    options: &cli::Run,
+    config: &Arc<Config>,
+    interval: Duration,
+    exporter: &mut Exporter,
+) -> Result<()> {
     let stop = stop_request(options.duration)?;
     tokio::pin!(stop);
-    let mut books = Books::open(clock::now(), options.idle_after, options.record.as_deref())?;
-    let mut sources = Sources::start(options, &mut books);
+    let mut books = Books::open(clock::now(), config.idle_after, options.record.as_deref())?;
+    let mut sources = Sources::start(config, &mut books)?;
 
     let mut stopping = tokio::select! {
         _ = timeout(FIRST_POLL_WAIT, sources.poll_and_wait(&mut books)) => false,
@@ -74,6 +80,8 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
     let mut settlings = every(period, period + SETTLE_AFTER_POLL);
     let mut until_export = settlings_per_export;
     let mut read_probes_at = None;
+    // The time that is due to be settled, and until when that waits for names.
+    let mut due: Option<(Moment, Instant)> = None;
     while !stopping {
         tokio::select! {
             () = &mut stop => stopping = true,
@@ -85,19 +93,25 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
             }
             () = until(read_probes_at) => {
                 read_probes_at = None;
-                let until = clock::now() - SETTLE_DELAY;
+                let until = due.map_or(clock::now() - SETTLE_DELAY, |(until, _)| until);
                 sources.catch_up(&mut books);
                 books.book(until);
             }
-            _ = settlings.tick() => {
-                let until = clock::now() - SETTLE_DELAY;
+            _ = settlings.tick(), if due.is_none() => {
+                due = Some((clock::now() - SETTLE_DELAY, Instant::now() + NAME_WAIT));
                 sources.catch_up(&mut books);
-                exporter.send_records(books.settle(until));
-                until_export -= 1;
-                if until_export == 0 || books.is_crowded() {
-                    until_export = settlings_per_export;
-                    exporter.send_snapshot(books.snapshot(), sources.health());
-                }
+            }
+            () = until(due.map(|(_, deadline)| deadline)) => {}
+        }
+        let is_ready = |&mut (until, deadline): &mut _| {
+            !sources.awaits_names(until) || Instant::now() >= deadline
+        };
+        if let Some((until, _)) = due.take_if(is_ready) {
+            exporter.send_records(books.settle(until));
+            until_export -= 1;
+            if until_export == 0 || books.is_crowded() {
+                until_export = settlings_per_export;
+                exporter.send_snapshot(books.snapshot(), sources.health());
             }
         }
     }
@@ -105,6 +119,7 @@ async fn watch(options: &cli::Run, interval: Duration, exporter: &mut Exporter) 
     sources.is_stopping = true;
     let _ = timeout(LAST_POLL_WAIT, sources.poll_and_wait(&mut books)).await;
     sources.finish(&mut books);
+    let _ = timeout(NAME_WAIT, sources.wait_for_names(&mut books)).await;
     exporter.send_records(books.close(clock::now()));
     exporter.send_snapshot(books.snapshot(), sources.health());
     Ok(())

@@ -1,7 +1,8 @@
 //! Joins the sources, which don't know each other, and feeds the ledger from them.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use anyhow::Result;
 use tokio::sync::mpsc;
 use tracing::warn;
 
@@ -10,10 +11,12 @@ use super::{
     notices::{self, DriverState},
 };
 use crate::{
-    cli, clock,
+    clock,
+    config::Config,
     driver::{DriverFiles, DriverRoot, Version},
     health::Health,
     host::{machines::Machines, pci::Pci, ports::Ports, surroundings::Surroundings},
+    names::Namer,
     nvml::{self, Message, Poll},
     observation::{ContextKind, Fact, Mode, Moment, Observation, ProcessId, Reading},
     probes::{LoadError, Probes},
@@ -29,6 +32,7 @@ pub enum News {
     /// The probes have records, for [`Sources::catch_up`] to read.
     Probes,
     Reading,
+    Names,
     PollEnded,
 }
 
@@ -37,6 +41,7 @@ pub struct Sources {
     files: DriverFiles,
     probes: Result<Probes, LoadError>,
     living: Living,
+    in_host_pid_namespace: bool,
     exits_checked: Moment,
     polls: mpsc::Sender<Poll>,
     messages: mpsc::Receiver<Message>,
@@ -50,27 +55,33 @@ pub struct Sources {
     machines: Machines,
     surroundings: Surroundings,
     ports: Ports,
+    namer: Namer,
     /// The next poll is the last, so it reads the slow values too.
     pub is_stopping: bool,
 }
 
 impl Sources {
-    pub fn start(options: &cli::Run, books: &mut Books) -> Self {
-        let root = DriverRoot(options.driver_root.clone());
+    pub fn start(config: &Arc<Config>, books: &mut Books) -> Result<Self> {
+        let root = DriverRoot(config.driver_root.clone());
         let files = root.files();
-        let probes = Probes::attach(&files, root.version().as_deref().and_then(Version::parse));
-        if let Err(error) = &probes {
+        let probes = if config.probes {
+            Probes::attach(&files, root.version().as_deref().and_then(Version::parse))
+        } else {
+            Err(LoadError::TurnedOff)
+        };
+        if let (Err(error), true) = (&probes, config.probes) {
             warn!(
                 "the probes are off, so the agent runs on NVML alone, without driver calls, exit \
                  statuses or short jobs: {error}"
             );
         }
-        let (polls, messages) = nvml::start(root.clone(), !options.no_gpm);
+        let (polls, messages) = nvml::start(root.clone(), config.gpm);
         let mut sources = Self {
             root,
             files,
             probes,
             living: Living::default(),
+            in_host_pid_namespace: processes::in_host_pid_namespace(),
             exits_checked: clock::now(),
             polls,
             messages,
@@ -78,15 +89,16 @@ impl Sources {
             nvml: None,
             changed_contexts: None,
             announced: DriverState::WORKING,
-            pci: Pci::scan(&options.host_root),
-            machines: Machines::new(&options.host_root),
-            surroundings: Surroundings::new(&options.host_root),
-            ports: Ports::new(&options.host_root),
+            pci: Pci::scan(&config.host_root),
+            machines: Machines::new(&config.host_root),
+            surroundings: Surroundings::new(&config.host_root),
+            ports: Ports::new(&config.host_root),
+            namer: Namer::start(config.clone())?,
             is_stopping: false,
         };
         // The probes are attached by now, so a process is either seen by them or found here.
         sources.scan(books);
-        sources
+        Ok(sources)
     }
 
     /// Starts a round of NVML reads, unless one is under way, and looks for what has changed.
@@ -118,7 +130,7 @@ impl Sources {
             self.complete_and_observe(Observation { at, fact }, books);
         }
         for fact in self.surroundings.poll(at, self.is_stopping) {
-            books.observe(Observation { at, fact });
+            self.pass_on(Observation { at, fact }, books);
         }
     }
 
@@ -148,6 +160,21 @@ impl Sources {
         tokio::select! {
             Some(message) = self.messages.recv() => self.receive(message, books),
             () = probes => News::Probes,
+            observations = self.namer.next() => {
+                observations.into_iter().for_each(|observation| books.observe(observation));
+                News::Names
+            }
+        }
+    }
+
+    /// Whether a lookup is under way for a process that had appeared by then.
+    pub fn awaits_names(&self, until: Moment) -> bool {
+        self.namer.is_looking(until)
+    }
+
+    pub async fn wait_for_names(&mut self, books: &mut Books) {
+        while self.awaits_names(clock::now()) {
+            self.next(books, false).await;
         }
     }
 
@@ -199,10 +226,21 @@ impl Sources {
         });
         let status = self.nvml.clone().unwrap_or_default();
         let probe_losses = self.probes.iter().flat_map(Probes::losses);
+        let runtimes = self.namer.sources();
         Health {
-            sources: vec![("probes", probes), ("nvml", nvml)],
+            sources: [("probes", probes), ("nvml", nvml)]
+                .into_iter()
+                .chain(runtimes.iter().map(|&(name, problem, _)| (name, problem)))
+                .collect(),
+            source_failures: runtimes
+                .iter()
+                .map(|&(name, _, failures)| (name, failures))
+                .collect(),
             dropped: probe_losses
-                .chain([("nvml_sample", status.rejected_samples)])
+                .chain([
+                    ("nvml_sample", status.rejected_samples),
+                    ("name_lookup", self.namer.dropped()),
+                ])
                 .collect(),
             nvml_restarts: status.restarts,
             unreadable_gpus: status.unreadable_cards,
@@ -232,6 +270,7 @@ impl Sources {
                 }
                 self.nvml = Some(status);
                 self.is_polling = false;
+                self.namer.publish_cards();
                 News::PollEnded
             }
         }
@@ -249,6 +288,7 @@ impl Sources {
             }
             _ => {}
         }
+        self.namer.follow(&observation);
         books.observe(observation);
     }
 
@@ -263,7 +303,7 @@ impl Sources {
         let working = reading.rows.iter().flatten().map(|row| row.pid);
         let unknown = listed.chain(working).filter(|&pid| !self.living.has(pid));
         // In another pid namespace, a pid of the host's may be some other process's here.
-        let pids_agree = !matches!(self.probes, Err(LoadError::OtherPidNamespace))
+        let pids_agree = self.in_host_pid_namespace
             || matches!(reading.mode, Mode::VgpuHost | Mode::Passthrough);
         let ours = unknown.filter(|&pid| pids_agree || processes::has_open(pid, &self.files));
         let found: Vec<Found> = ours.filter_map(processes::look_up).collect();
@@ -357,6 +397,7 @@ impl Sources {
 
     fn pass_on(&mut self, observation: Observation, books: &mut Books) {
         self.surroundings.follow(&observation.fact);
+        self.namer.follow(&observation);
         if let Some(replaced) = self.living.follow(&observation.fact) {
             self.missed_exit(replaced, observation.at, books);
         }

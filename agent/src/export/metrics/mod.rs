@@ -71,7 +71,7 @@ impl<'a> Encoder<'a> {
             .unwrap_or_default();
         let exemplar = |series: &Series| self.exemplars.find(totals, snapshot.at, series);
         self.encode(
-            resources.workload(&totals.workload),
+            resources.workload(&totals.workload, &totals.names),
             totals.since,
             series::of_workload(totals),
             &before,

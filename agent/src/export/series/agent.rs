@@ -23,6 +23,13 @@ pub fn add<'a>(list: &mut List<'a>, report: &'a Report) {
             Value::Integer(problem.is_none().into()),
         );
     }
+    for &(source, failures) in &health.source_failures {
+        list.add(
+            names::SOURCE_FAILURES,
+            [("gpuledger.source", source)],
+            Value::Integer(failures),
+        );
+    }
     let ledger = [
         ("observation", snapshot.dropped.observations),
         ("workload_history", snapshot.dropped.histories),

@@ -4,8 +4,8 @@ use super::{List, Value, on_instance};
 use crate::{
     export::{
         catalogue::{
-            self as names, ATTRIBUTION, ERROR_TYPE, GPU, OPERATION, REASON, TASK, byte_seconds,
-            joules,
+            self as names, ATTRIBUTION, ERROR_TYPE, GPU, OPERATION, REASON, STANDING, TASK,
+            byte_seconds, joules,
         },
         words::Word,
     },
@@ -17,6 +17,13 @@ pub fn add<'a>(list: &mut List<'a>, totals: &'a WorkloadTotals) {
     for used in &totals.gpus {
         add_totals(list, used);
         add_gauges(list, used);
+    }
+    if totals.is_unresolved {
+        list.add(
+            names::ASSIGNMENT,
+            [(STANDING, "unresolved")],
+            Value::Integer(1),
+        );
     }
     add_host_use(list, &totals.host);
     add_calls(list, totals);
@@ -50,6 +57,19 @@ fn add_totals<'a>(list: &mut List<'a>, used: &'a GpuUse) {
         None,
         Value::seconds(used.billed.share_nanos),
     );
+    if let Some(assigned) = used.billed.assigned_nanos {
+        add(names::ASSIGNED_TIME, None, Value::seconds(assigned));
+    }
+    if used.has_used_unassigned {
+        add(names::UNASSIGNED_USES, None, Value::Integer(1));
+    }
+    if let Some(standing) = used.standing {
+        add(
+            names::ASSIGNMENT,
+            Some((STANDING, standing.word())),
+            Value::Integer(1),
+        );
+    }
     if let Some(idle) = used.billed.idle_nanos {
         add(names::IDLE_TIME, None, Value::seconds(idle));
     }

@@ -1,5 +1,6 @@
 //! Histories replayed through the ledger, with no kernel and no clock.
 
+mod assignment;
 mod billing;
 mod device;
 mod lifecycle;
@@ -66,6 +67,7 @@ fn identity(name: &str) -> Arc<Identity> {
     Arc::new(Identity {
         workload: workload(name),
         slurm_step: None,
+        uid: None,
     })
 }
 
@@ -225,6 +227,7 @@ impl Host {
         let records = self.ledger.settle(moment(self.now));
         self.records.spans.extend(records.spans);
         self.records.usage.extend(records.usage);
+        self.records.unassigned.extend(records.unassigned);
     }
 
     fn snapshot(&mut self) -> Snapshot {

@@ -15,7 +15,8 @@ impl Auditor {
                 let held = nanos(used.held);
                 assert!(used.held <= snapshot.at - totals.since, "{used:?}");
                 assert!(
-                    used.billed.share_nanos <= held && used.billed.idle_nanos <= Some(held),
+                    used.billed.share_nanos <= held + used.billed.assigned_nanos.unwrap_or(0)
+                        && used.billed.idle_nanos <= Some(held),
                     "{used:?}"
                 );
                 assert!(
@@ -135,6 +136,7 @@ fn counters(snapshot: &Snapshot) -> BTreeMap<String, u128> {
             let owner = &format!("{workload} {} {:?}", used.gpu, used.instance);
             note(owner, &"held", Some(nanos(used.held)));
             note(owner, &"share", Some(used.billed.share_nanos));
+            note(owner, &"assigned", used.billed.assigned_nanos);
             note(owner, &"idle", used.billed.idle_nanos);
             note(owner, &"memory", used.billed.memory_kibibyte_seconds);
             for (why, nanos) in &used.throttle_nanos {

@@ -144,7 +144,34 @@ fn any_step() -> impl Strategy<Value = Step> {
         cpu_nanos: stalled.ok(),
         ..CgroupReading::default()
     });
+    let grant = (
+        "[abcd]",
+        0..3usize,
+        prop::option::weighted(0.2, 0..3u32),
+        0..2 * MILLION,
+    )
+        .prop_map(|(name, gpu, instance, millionths)| Grant {
+            workload: workload(&name),
+            gpu: uuid(gpu),
+            instance: instance.map(|id| mig::instance(id, 3).uuid.clone()),
+            millionths,
+        });
+    let answer =
+        (prop::collection::vec(grant, 0..4), any::<bool>()).prop_map(|(grants, is_slurm)| Answer {
+            grants,
+            members: ["a", "b"].map(workload).into(),
+            ..Answer::empty(
+                if is_slurm {
+                    Scheduler::Slurm
+                } else {
+                    Scheduler::Kubernetes
+                },
+                Moment(u64::MAX),
+            )
+        });
     let fact = prop_oneof![
+        3 => answer.prop_map(|answer| Fact::Assigned(Box::new(answer))),
+        1 => ("[abc]", "[xyz]").prop_map(|(name, key)| assignment::named(&name, &[(&key, "1")])),
         6 => (any_process(), "[abc]").prop_map(|(id, name)| process(id, &name)),
         8 => (any_process(), 0..2usize, prop::bool::weighted(0.7)).prop_map(|(id, gpu, open)| context(id, gpu, open)),
         2 => any_process().prop_map(|id| calls(id, "NV_ESC_RM_FREE", 1)),

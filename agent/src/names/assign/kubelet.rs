@@ -1,0 +1,301 @@
+//! What the kubelet has given to its pods.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Card, Named, Target,
+    devices::{self, Id},
+    outsiders,
+    pod_resources::{self, Container, Devices, Pod},
+    pods::{self, Address, Assignee},
+};
+use crate::{
+    clock,
+    identity::{Kind, Workload},
+    names::{
+        keys::*,
+        socket::{Api, Socket},
+        worker::Node,
+    },
+    observation::{Answer, MILLION, Moment, Scheduler},
+};
+
+/// Pods run on while the kubelet is away, but not for ever.
+const ANSWER_LIFE: Duration = Duration::from_secs(600);
+const CAPACITY_PERIOD: Duration = Duration::from_secs(20);
+/// For all the runtime's answers in one round. Those that miss it are first in the next.
+const CHECK_TIME: Duration = Duration::from_millis(700);
+const MAX_ASSIGNEES: usize = 4096;
+const DRA_DRIVER: &str = "gpu.nvidia.com";
+
+#[derive(Default)]
+pub struct Kubelet {
+    last: Option<Answer>,
+    capacity: Vec<Devices>,
+    capacity_read: Option<Moment>,
+    assignees: BTreeMap<Address, Assignee>,
+}
+
+/// One container's GPUs.
+#[derive(Default)]
+struct Given {
+    whole: Vec<Target>,
+    replicas: Vec<Target>,
+    has_hami: bool,
+    is_unresolved: bool,
+}
+
+impl Given {
+    fn to(container: &Container, cards: &[Card]) -> Option<Self> {
+        let mut given = Self::default();
+        for id in ids(&container.devices, cards) {
+            match id {
+                Id::Whole(target) => given.whole.push(target),
+                Id::Replica(target) => given.replicas.push(target),
+                Id::Hami(_) => given.has_hami = true,
+                Id::Unresolved => given.is_unresolved = true,
+                Id::NoGpu => {}
+            }
+        }
+        // A claim that is not prepared yet lists no device, and may be for a GPU.
+        given.is_unresolved |= container
+            .claims
+            .iter()
+            .any(|claim| claim.devices.is_empty());
+        for device in container.claims.iter().flat_map(|claim| &claim.devices) {
+            // Older kubelets give only `k8s.gpu.nvidia.com/claim=CLAIMUID-DEVICE`.
+            let mut cdi = device
+                .cdi_names
+                .iter()
+                .map(|name| &*name.text)
+                .filter(|name| name.contains(DRA_DRIVER))
+                .peekable();
+            if device.driver == DRA_DRIVER || cdi.peek().is_some() {
+                let in_cdi = cdi
+                    .filter_map(|name| Some(&name[name.find('=')?..]))
+                    .filter_map(|name| Some(&name[name.find("gpu-")?..]));
+                let target = [&*device.name]
+                    .into_iter()
+                    .chain(in_cdi)
+                    .find_map(|name| devices::of_claim(cards, name));
+                given.is_unresolved |= target.is_none();
+                given.whole.extend(target);
+            }
+        }
+        (given.is_unresolved
+            || given.has_hami
+            || !given.whole.is_empty()
+            || !given.replicas.is_empty())
+        .then_some(given)
+    }
+}
+
+fn ids<'a>(devices: &'a [Devices], cards: &'a [Card]) -> impl Iterator<Item = Id> + 'a {
+    devices.iter().flat_map(move |devices| {
+        devices
+            .ids
+            .iter()
+            .map(move |id| devices::of_plugin(cards, &devices.resource, id))
+    })
+}
+
+fn address(pod: &Pod, container: &Container) -> Address {
+    [&pod.namespace, &pod.name, &container.name].map(String::clone)
+}
+
+impl Kubelet {
+    pub async fn ask(&mut self, node: &Node, cards: &[Card]) -> Option<Named> {
+        let asked_at = clock::now();
+        let sockets = node.sockets.of(Api::Kubelet);
+        for socket in &sockets {
+            if let Ok(Some(pods)) = pod_resources::list(socket).await {
+                let (answer, names) = self.answer(node, socket, cards, &pods, asked_at).await;
+                self.last = Some(answer.clone());
+                return Some((answer, names));
+            }
+        }
+        sockets.first()?;
+        let mut stale = Answer::empty(Scheduler::Kubernetes, asked_at);
+        if let Some(last) = self
+            .last
+            .as_ref()
+            .filter(|last| asked_at - last.asked_at < ANSWER_LIFE)
+        {
+            (stale.grants, stale.unresolved) = (last.grants.clone(), last.unresolved.clone());
+        }
+        Some((stale, Vec::new()))
+    }
+
+    async fn answer(
+        &mut self,
+        node: &Node,
+        socket: &Socket,
+        cards: &[Card],
+        pods: &[Pod],
+        asked_at: Moment,
+    ) -> Named {
+        let containers = || {
+            pods.iter()
+                .flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
+        };
+        let given = containers().filter_map(|(pod, container)| {
+            Given::to(container, cards).map(|given| (address(pod, container), given))
+        });
+        let given: Vec<_> = given.take(MAX_ASSIGNEES).collect();
+        let has_newcomer = given
+            .iter()
+            .any(|(address, _)| !self.assignees.contains_key(address));
+        if (has_newcomer
+            || self
+                .capacity_read
+                .is_none_or(|at| asked_at - at >= CAPACITY_PERIOD))
+            && let Ok(capacity) = pod_resources::allocatable(socket).await
+        {
+            (self.capacity, self.capacity_read) = (capacity.unwrap_or_default(), Some(asked_at));
+        }
+        self.find_assignees(node, &given).await;
+
+        let mut answer = Answer::empty(Scheduler::Kubernetes, asked_at);
+        let mut replicas: BTreeMap<Target, u32> = BTreeMap::new();
+        let mut managed = BTreeSet::new();
+        for id in ids(&self.capacity, cards) {
+            if let Id::Replica(target) = &id {
+                *replicas.entry(target.clone()).or_default() += 1;
+            }
+            if let Id::Whole(target) | Id::Replica(target) | Id::Hami(Some(target)) = id {
+                managed.insert(target.gpu);
+            }
+        }
+
+        let users = users(node);
+        let with_cgroups = (!given.is_empty())
+            .then(|| pods::with_cgroups(&node.config.host_root))
+            .flatten();
+        let mut unsure: BTreeSet<&[String]> = BTreeSet::new();
+        let mut names = Vec::new();
+        for (index, (address, one)) in given.iter().enumerate() {
+            let (assignee, user) = (&self.assignees[address], users.get(address));
+            let workload = user.unwrap_or(&assignee.workload);
+            let has_no_cgroup = with_cgroups
+                .as_ref()
+                .zip(workload.pod_uid.as_ref())
+                .is_some_and(|(uids, uid)| !uids.contains(uid));
+            if user.is_none() && (assignee.has_stopped || has_no_cgroup) {
+                unsure.insert(&address[..2]);
+                continue;
+            }
+            let whole = one.whole.iter().map(|target| (target.clone(), MILLION));
+            // Without the capacity, the replicas in use share the card.
+            let parts = one.replicas.iter().map(|target| {
+                (
+                    target.clone(),
+                    MILLION.div_ceil(replicas.get(target).map_or(1, |&count| count)),
+                )
+            });
+            let hami = if one.has_hami {
+                hami(&given, index, assignee, cards)
+            } else {
+                Some(Vec::new())
+            };
+            if one.is_unresolved || hami.is_none() {
+                answer.unresolved.push(workload.clone());
+                unsure.insert(&address[..2]);
+            }
+            let all = whole.chain(parts).chain(hami.into_iter().flatten());
+            answer
+                .grants
+                .extend(all.map(|(target, millionths)| target.grant(workload, millionths)));
+            if *workload == assignee.workload {
+                names.push((workload.clone(), assignee.names.clone()));
+            }
+        }
+        managed.extend(answer.grants.iter().map(|grant| grant.gpu.clone()));
+
+        // A kubelet that has no GPUs to give says nothing of who may use them.
+        if !managed.is_empty() && given.len() < MAX_ASSIGNEES {
+            let listed = containers()
+                .filter_map(|(pod, container)| users.get_key_value(&address(pod, container)));
+            let sure = listed.filter(|(address, _)| !unsure.contains(&address[..2]));
+            answer.members = sure.map(|(_, workload)| workload.clone()).collect();
+            answer.outsiders = outsiders(node);
+        }
+        answer.managed = managed.into_iter().collect();
+        (answer, names)
+    }
+
+    async fn find_assignees(&mut self, node: &Node, given: &[(Address, Given)]) {
+        let mut before = std::mem::take(&mut self.assignees);
+        for (address, _) in given {
+            let assignee = before
+                .remove(address)
+                .unwrap_or_else(|| Assignee::new(node, address));
+            self.assignees.entry(address.clone()).or_insert(assignee);
+        }
+        let users = users(node);
+        let deadline = Instant::now() + CHECK_TIME;
+        for (address, one) in given {
+            let Some(assignee) = self.assignees.get_mut(address) else {
+                continue;
+            };
+            let user = users.get(address);
+            if let Some(user) = user {
+                assignee.adopt(user);
+            }
+            // A container that uses the driver is plainly there, and has a lookup of its own.
+            let lacks_annotation = one.has_hami && assignee.hami.is_none();
+            if (lacks_annotation || (user.is_none() && assignee.is_due()))
+                && timeout_at(deadline, assignee.check(node, address))
+                    .await
+                    .is_err()
+            {
+                break;
+            }
+        }
+    }
+}
+
+/// The containers that use the driver now, by their names. Of two with one name, the later.
+fn users(node: &Node) -> BTreeMap<Address, Workload> {
+    let all = node.watched.borrow();
+    let mut present: Vec<_> = all
+        .values()
+        .filter(|watched| {
+            watched.processes > 0 && watched.identity.workload.kind == Kind::Container
+        })
+        .collect();
+    present.sort_by_key(|watched| watched.latest.start_ticks);
+    let named = present.into_iter().filter_map(|watched| {
+        let [namespace, pod, container] =
+            [NAMESPACE, POD, POD_CONTAINER].map(|key| watched.names.get(key).map(str::to_owned));
+        Some((
+            [namespace?, pod?, container?],
+            watched.identity.workload.clone(),
+        ))
+    });
+    named.collect()
+}
+
+/// The annotation has the pod's containers in the order in which the kubelet lists them.
+fn hami(
+    given: &[(Address, Given)],
+    index: usize,
+    assignee: &Assignee,
+    cards: &[Card],
+) -> Option<Vec<(Target, u32)>> {
+    let pod = &given[index].0[..2];
+    let count = |among: &[(Address, Given)]| {
+        among
+            .iter()
+            .filter(|(address, one)| address[..2] == *pod && one.has_hami)
+            .count()
+    };
+    let mut containers = devices::of_hami(cards, assignee.hami.as_ref()?);
+    // Init containers come first, and the kubelet leaves them out.
+    let skipped = containers.len().checked_sub(count(given))?;
+    containers.swap_remove(skipped + count(&given[..index]))
+}
