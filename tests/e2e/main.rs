@@ -1,15 +1,21 @@
 //! The shipped binary, its real probes and its real NVML loader, against a simulated driver.
 
+mod assignment;
 mod attribution;
 mod calls;
 mod collector;
 mod command_line;
+mod configuration;
 mod device;
 mod identify;
+mod names;
 mod nvidia_userspace;
+mod outages;
 mod recordings;
+mod secrets;
 mod sharing;
 mod short_jobs;
+mod slurm;
 mod surroundings;
 mod transport;
 mod trouble;
