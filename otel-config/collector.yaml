@@ -22,8 +22,10 @@ exporters:
     endpoint: ${env:PROMETHEUS_ADDRESS:-localhost:8889}
     # Only the OpenMetrics format carries exemplars.
     enable_open_metrics: true
+    # Only attributes that can't arrive late: a new label would make a second series of each total.
+    # Join target_info for the names.
     resource_constant_labels:
-      included: [container.id, k8s.pod.uid, slurm.job.id, systemd.unit, vm.name]
+      included: [container.id, systemd.unit]
 
 service:
   telemetry:

@@ -163,12 +163,26 @@ fn gpm_goes_to_a_workload_that_has_the_card_to_itself() {
 }
 
 #[test]
-fn slow_values_are_read_at_their_own_pace() {
-    let (_, truth) = play(
-        &inline("[[workload]]\nname = 'a'\nduration = '12s'"),
-        Devices::Fuse,
+fn slow_values_are_read_at_their_own_pace_and_a_narrowed_link_is_one_event() {
+    let scenario = "
+        [[gpu]]\ncount = 2\n[[gpu.change]]\nat = '1s'\nset = { pcie_width = 8 }
+        [[workload]]\nname = 'a'\nduration = '12s'\nbusy = 1.0
+        [[workload]]\nname = 'idle'\ngpus = [1]\nduration = '12s'";
+    let (telemetry, truth) = play(&inline(scenario), Devices::Fuse);
+    let events = telemetry
+        .events
+        .iter()
+        .filter(|event| event.name == "gpuledger.device.link_degraded");
+    let [event] = events.collect::<Vec<_>>()[..] else {
+        panic!("not one event")
+    };
+    assert!(
+        event.resource.is(truth.workload("a"))
+            && event
+                .attributes
+                .has(&[("gpuledger.device.pcie.width", "8")])
     );
     // At the start and after 10 s; the read at the stop comes after these counts.
-    assert_eq!(truth.nvml_calls["nvmlDeviceGetEnforcedPowerLimit"], 2);
-    assert!(truth.nvml_calls["nvmlDeviceGetSamples"] >= 12);
+    assert_eq!(truth.nvml_calls["nvmlDeviceGetEnforcedPowerLimit"], 4);
+    assert!(truth.nvml_calls["nvmlDeviceGetSamples"] >= 24);
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, thread};
 use gpuledger_sim::{Devices, Truth, truth::Workload};
 use gpuledger_tests::{
     Launch, Telemetry,
-    checks::{self, BUSY, DEVICE_BUSY, ENERGY, HELD, IDLE, MEMORY, SHARE, assert_near},
+    checks::{self, ASSIGNED, BUSY, DEVICE_BUSY, ENERGY, HELD, IDLE, MEMORY, SHARE, assert_near},
     scenario, simulate,
 };
 
@@ -131,13 +131,13 @@ fn assert_figures(telemetry: &Telemetry, truth: &Truth) {
     for gpu in &truth.gpus {
         let on_it = [("hw.id", gpu.uuid.as_str())];
         assert_eq!(host.sum("gpuledger.device.info", &on_it), Some(1.0));
-        // A new instance is measured only from the next read on.
+        // A new instance is measured only from its first read on.
         let slack = if gpu
             .instances
             .iter()
             .any(|instance| instance.from_seconds.is_some())
         {
-            0.16
+            0.08
         } else {
             0.03
         };
@@ -164,10 +164,11 @@ fn assert_figures(telemetry: &Telemetry, truth: &Truth) {
                 used.held_seconds,
                 if is_polled { 2.2 } else { 0.3 },
             );
+            let billable = metrics.sum(ASSIGNED, &on_it).or(held);
             assert!(
                 metrics
                     .sum(SHARE, &on_it)
-                    .is_some_and(|share| Some(share) <= held)
+                    .is_some_and(|share| Some(share) <= billable)
             );
             if gpu.busy_is_known && (!used.is_split || workload.mps.is_some()) {
                 assert_near(
@@ -222,7 +223,7 @@ fn assert_particulars(mode: &str, telemetry: &Telemetry, truth: &Truth) {
             }
         }
         "mig-gpm" => {
-            assert_near("its share", sum("training", SHARE), 7.5 * 3.0 / 7.0, 0.3);
+            assert_near("its share", sum("training", SHARE), 8.0 * 3.0 / 7.0, 0.2);
             assert_near(
                 "the sizes",
                 host.sum("gpuledger.device.mig.size", &[]),
@@ -275,7 +276,8 @@ fn assert_particulars(mode: &str, telemetry: &Telemetry, truth: &Truth) {
                 .len(),
                 2
             );
-            assert_eq!(sum("vm-guest", SHARE), sum("vm-guest", HELD));
+            assert_eq!(sum("vm-guest", SHARE), sum("vm-guest", ASSIGNED));
+            assert_near("its share", sum("vm-guest", SHARE), 8.0, 2.2);
         }
         "vgpu-guest" => {
             assert_eq!(host.sum("gpuledger.device.vgpu.licensed", &[]), Some(2.0));
@@ -413,4 +415,72 @@ fn a_recording_is_written_once_and_never_over_another_file() {
         second.log()
     );
     assert_eq!(fs::read_to_string(&path).unwrap(), text);
+}
+
+#[test]
+fn mig_jobs_shorter_than_a_poll_get_their_instance_and_their_work() {
+    let jobs = (0..3).map(|job| format!("[[workload]]\nname = 'job{job}'\ninstance = 'i'\nstart = '{}ms'\nduration = '600ms'\nbusy = 1.0\n", 1200 + job * 1000));
+    let scenario = format!(
+        "[[gpu]]\ninstance = [{{ name = 'i', profile = '7g.80gb', id = 0, slot = 0 }}]\n{}",
+        jobs.collect::<String>()
+    );
+    let (telemetry, truth) = play(&inline(&scenario), Devices::Fuse);
+    for job in &truth.workloads {
+        let busy = job.gpus.values().next().unwrap().busy_seconds;
+        assert_near(
+            &job.name,
+            telemetry
+                .workload(job)
+                .sum(BUSY, &[("gpuledger.mig.profile", "7g.80gb")]),
+            busy,
+            0.05,
+        );
+    }
+}
+
+#[test]
+fn a_new_nvml_child_knows_mig_at_once_and_calls_no_work_idle() {
+    let mut scenario = scenario("modes/mig-gpm");
+    scenario.nvml = inline("[[nvml.fault]]\ncall = 'nvmlDeviceGetPowerUsage'\neffect = 'crash'\ngpu = 1\nfrom = '3s'\nuntil = '4100ms'\n[[gpu]]\ncount = 2").nvml;
+    scenario.gpus.push(Default::default());
+    let simulation = simulate(&scenario, Devices::Fuse);
+    let mut agent = Launch::on(&simulation).to_file().start();
+    let truth = simulation.play();
+    agent.stop();
+    let telemetry = agent.telemetry();
+    checks::assert_promises(&telemetry);
+    assert_eq!(
+        telemetry.host().sum("gpuledger.agent.nvml.restarts", &[]),
+        Some(1.0)
+    );
+    let as_whole = [
+        ("hw.id", &*truth.gpus[0].uuid),
+        ("gpuledger.device.mode", "whole"),
+    ];
+    assert!(
+        telemetry
+            .host()
+            .points("gpuledger.device.info", &as_whole)
+            .is_empty()
+    );
+    let why = [
+        ("gpuledger.metric", DEVICE_BUSY),
+        ("gpuledger.reason", "no_answer"),
+        as_whole[0],
+    ];
+    assert_eq!(
+        telemetry.host().sum("gpuledger.device.unavailable", &why),
+        Some(1.0)
+    );
+    let training = truth.workload("training");
+    assert_near(
+        "its share",
+        telemetry.workload(training).sum(SHARE, &[]),
+        8.0 * 3.0 / 7.0,
+        0.2,
+    );
+    assert_eq!(
+        most(&telemetry, training, "gpuledger.workload.idle.duration"),
+        Some(0.0)
+    );
 }

@@ -183,6 +183,8 @@ metrics! {
         "The greatest width that card and slot allow";
     PCIE_REPLAYS: Counter "gpuledger.device.pcie.replays" "{replay}"
         "PCIe packets that were sent again";
+    PCIE_DEGRADATIONS: Counter "gpuledger.device.pcie.degradations" "{event}"
+        "Times that the PCIe link was found narrowed while the card worked";
     PCIE_THROUGHPUT: Gauge "gpuledger.device.pcie.throughput" "By/s"
         "PCIe traffic at the last slow read";
     HW_IO: Counter "hw.gpu.io" "By"

@@ -165,7 +165,7 @@ impl Exporter {
         let clock = self.clock;
         // First, since a segment that ends in these records may be the one that they belong to.
         let events: Vec<_> = records
-            .unassigned
+            .events
             .into_iter()
             .map(|event| self.tracer.event(event, clock))
             .collect();

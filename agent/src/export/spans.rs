@@ -24,7 +24,7 @@ use super::{
 use crate::{
     clock::WallClock,
     identity::SLURM_STEP,
-    ledger::{Segment, UnassignedUse, Used},
+    ledger::{self, Segment, Used},
     observation::{ExitStatus, ProcessId},
 };
 
@@ -81,7 +81,7 @@ impl Tracer {
     }
 
     /// Ties an event to the segment of its process that is open.
-    pub fn event(&mut self, what: UnassignedUse, clock: WallClock) -> Arc<Event> {
+    pub fn event(&mut self, what: ledger::Event, clock: WallClock) -> Arc<Event> {
         let (span, events) = self
             .open
             .entry(what.process)

@@ -9,8 +9,9 @@ use std::{
 
 use gpuledger_ebpf::FileId;
 
-use super::{pci::Pci, read};
+use super::{errand::Errand, pci::Pci, read};
 use crate::{
+    clock,
     driver::file_id,
     nvml::Guest,
     observation::{
@@ -20,14 +21,19 @@ use crate::{
     processes,
 };
 
-/// The search reads every process's open files, so it is not repeated sooner.
-const SEARCH_PERIOD: Duration = Duration::from_secs(2);
+const SEARCH_PERIOD: Duration = Duration::from_millis(900);
+/// A slower search is taken up by a later poll.
+const SEARCH_WAIT: Duration = Duration::from_millis(30);
+/// Reading all processes' open files is costly. In between, only those this new are looked at.
+const FULL_SEARCH_PERIOD: Duration = Duration::from_secs(20);
 const MAX_MACHINES: usize = 1024;
 /// Above every real pid.
 const NOBODY: u32 = u32::MAX;
 
 pub struct Machines {
     vfio: PathBuf,
+    /// Started once a machine is missed.
+    search: Option<Errand<Vec<Machine>>>,
     searched: Option<Moment>,
     running: Vec<Machine>,
     passed_through: Vec<PciAddress>,
@@ -52,6 +58,7 @@ impl Machines {
     pub fn new(host_root: &Path) -> Self {
         Self {
             vfio: host_root.join("dev/vfio"),
+            search: None,
             searched: None,
             running: Vec::new(),
             passed_through: Vec::new(),
@@ -160,16 +167,41 @@ impl Machines {
                 .map(|machine| machine.pid)
         };
         among(&self.running).or_else(|| {
-            if self.searched.is_some_and(|at| now - at < SEARCH_PERIOD) {
-                return None;
+            if self.search.is_none() {
+                self.search = Errand::start("machines", searcher());
             }
-            self.searched = Some(now);
-            self.running = processes::pids()
-                .filter_map(machine)
-                .take(MAX_MACHINES)
-                .collect();
+            let search = self.search.as_ref()?;
+            let mut found = search.answer(Duration::ZERO);
+            if self.searched.is_none_or(|at| now - at >= SEARCH_PERIOD) {
+                self.searched = Some(now);
+                search.ask();
+                found = search.answer(SEARCH_WAIT).or(found);
+            }
+            self.running = found?;
             among(&self.running)
         })
+    }
+}
+
+/// A command line is read under the process's memory lock, which qemu holds as it pins its memory.
+fn searcher() -> impl FnMut() -> Vec<Machine> {
+    let (mut old, mut searched_all) = (BTreeSet::new(), None);
+    let mut seen = BTreeSet::new();
+    move || {
+        let pids: BTreeSet<u32> = processes::pids().collect();
+        let is_full = searched_all.is_none_or(|at| clock::now() - at >= FULL_SEARCH_PERIOD);
+        if is_full {
+            searched_all = Some(clock::now());
+            old = std::mem::replace(&mut seen, pids.clone());
+        }
+        let wanted = pids.iter().filter(|pid| is_full || !old.contains(*pid));
+        let machines: Vec<_> = wanted
+            .copied()
+            .filter_map(machine)
+            .take(MAX_MACHINES)
+            .collect();
+        old.retain(|pid| machines.iter().all(|machine| machine.pid != *pid));
+        machines
     }
 }
 

@@ -1,6 +1,7 @@
 //! The host's own files: what surrounds a GPU's work, and the cards that the driver does not have.
 
 pub mod cgroup;
+mod errand;
 pub mod machines;
 pub mod pci;
 pub mod ports;

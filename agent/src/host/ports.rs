@@ -3,11 +3,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::mpsc::{Receiver, SyncSender, sync_channel},
     time::Duration,
 };
 
-use super::{names, read, read_number};
+use super::{errand::Errand, names, read, read_number};
 use crate::{
     clock,
     identity::printable,
@@ -39,7 +38,7 @@ pub struct Ports {
     class: PathBuf,
     due: Moment,
     /// Started once there is a port.
-    reader: Option<(SyncSender<()>, Receiver<Observation>)>,
+    reader: Option<Errand<Observation>>,
 }
 
 impl Ports {
@@ -59,38 +58,26 @@ impl Ports {
     }
 
     pub fn receive(&self) -> Option<Observation> {
-        self.reader.as_ref()?.1.try_recv().ok()
+        self.reader.as_ref()?.answer(Duration::ZERO)
     }
 
     pub fn read_last(&mut self) -> Option<Observation> {
         self.ask();
-        self.reader.as_ref()?.1.recv_timeout(LAST_WAIT).ok()
+        self.reader.as_ref()?.answer(LAST_WAIT)
     }
 
     fn ask(&mut self) {
         if self.reader.is_none() && self.class.exists() {
-            let ((ask, asked), (answer, answers)) = (sync_channel(1), sync_channel(1));
             let class = self.class.clone();
-            let serve = move || {
-                asked.iter().try_for_each(|()| {
-                    let fact = Fact::Ports(read_all(&class));
-                    answer
-                        .send(Observation {
-                            at: clock::now(),
-                            fact,
-                        })
-                        .ok()
-                })
-            };
-            let thread = std::thread::Builder::new()
-                .name("ports".to_owned())
-                .spawn(serve);
-            self.reader = thread.ok().map(|_| (ask, answers));
+            self.reader = Errand::start("ports", move || {
+                let fact = Fact::Ports(read_all(&class));
+                Observation {
+                    at: clock::now(),
+                    fact,
+                }
+            });
         }
-        if let Some((ask, _)) = &self.reader {
-            // It fails while a read is stuck.
-            let _ = ask.try_send(());
-        }
+        self.reader.iter().for_each(Errand::ask);
     }
 }
 

@@ -65,6 +65,8 @@ pub struct Account {
     pub held_at_last_vitals: Duration,
     /// Nanoseconds of work.
     pub busy_window: Window<u64>,
+    /// Whether some of its work may be missing from that.
+    pub unsure_window: Window<bool>,
     pub engine_window: Window<Tally<Engine>>,
     pub has_used_video: bool,
     pub activity: Means,
@@ -116,6 +118,7 @@ impl Account {
 
     pub fn close_window(&mut self) {
         self.busy_window.close();
+        self.unsure_window.close();
         self.engine_window.close();
         self.activity.close();
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    CardIndex, Standing, UnassignedUse, WorkloadRef,
+    CardIndex, Event, Happening, Standing, WorkloadRef,
     account::{Account, Role, Seat},
     card::{self, Card},
     process::Processes,
@@ -147,7 +147,7 @@ pub fn judge(
     cards: &mut [Card],
     processes: &Processes,
     now: Moment,
-) -> Vec<UnassignedUse> {
+) -> Vec<Event> {
     for account in cards.iter_mut().flat_map(|card| card.accounts.values_mut()) {
         account.unassigned_by.take_if(|by| *by == answer.scheduler);
     }
@@ -173,10 +173,7 @@ pub fn judge(
             else {
                 continue;
             };
-            let (is_assigned, gpu) = (
-                card.is_granted_to_kin_of(&presence.seat),
-                card.gpu.uuid.clone(),
-            );
+            let is_assigned = card.is_granted_to_kin_of(&presence.seat);
             let account = card.account(&presence.seat);
             account.assigned.get_or_insert_default();
             if is_assigned {
@@ -184,14 +181,7 @@ pub fn judge(
             }
             account.unassigned_by = Some(answer.scheduler);
             if !std::mem::replace(&mut account.was_reported, true) {
-                events.push(UnassignedUse {
-                    workload: process.workload.clone(),
-                    names: Default::default(),
-                    process: process.id,
-                    gpu,
-                    scheduler: answer.scheduler,
-                    at: now,
-                });
+                events.push(process.event(card, Happening::UnassignedUse(answer.scheduler), now));
             }
         }
     }

@@ -13,7 +13,7 @@ use super::{
     split::{fraction, split},
     stretch::{Stretch, Tenancy},
 };
-use crate::observation::{Busy, ProcessId, Reading, Row, nanos};
+use crate::observation::{Busy, InstanceReading, Mode, ProcessId, Reading, Row, nanos};
 
 /// The driver keeps samples no longer, so of a longer stretch only the end is known.
 pub const LONGEST_SAMPLED: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ struct Part<'a> {
 #[derive(Default)]
 struct Division {
     measured: Shares,
-    /// What the MPS server did for its clients.
+    /// Such as what an MPS server did for its clients.
     guessed: Shares,
     is_exclusive: bool,
     /// Whoever is not named did no work.
@@ -68,6 +68,17 @@ pub fn attribute(
     idle_after: Duration,
 ) -> Work {
     let mut work = Work::default();
+    for (seat, account) in &mut card.accounts {
+        let is_unmeasured = |read: &InstanceReading| {
+            seat.place.as_ref() == Some(&read.instance) && read.is_due() && read.busy().is_err()
+        };
+        if account.held.holds() > 0 && reading.instances.iter().any(is_unmeasured) {
+            account
+                .idleness
+                .follow(Verdict::MayHaveWorked, 0, stretch.end, idle_after);
+            account.unsure_window.open = true;
+        }
+    }
     let Ok(busy) = reading.busy else {
         return work;
     };
@@ -118,7 +129,14 @@ impl Part<'_> {
                 ..Division::default()
             };
         }
-        let by_row = self.by_row(total, |row| row.general, processes);
+        let of_stopped = if card.mode == Some(Mode::VgpuHost) {
+            self.of_stopped_guests(total)
+        } else {
+            Shares::new()
+        };
+        let unnamed: u64 = of_stopped.iter().map(|(_, part)| part).sum();
+        let mut by_row = self.by_row(total - unnamed, |row| row.general, processes);
+        by_row.guessed.extend(of_stopped);
         if !by_row.measured.is_empty()
             || !by_row.guessed.is_empty()
             || (total == 0 && self.rows.is_some())
@@ -127,10 +145,11 @@ impl Part<'_> {
         }
 
         // A reading's oldest sample reaches back into the stretch before, so that one counts too.
+        // GPM's does not.
         let earlier = card
             .earlier_tenancies
             .iter()
-            .filter(|tenancy| self.has(&tenancy.place));
+            .filter(|_| self.place.is_none());
         let tenancies: Vec<_> = self
             .tenancies()
             .chain(earlier)
@@ -151,12 +170,36 @@ impl Part<'_> {
                 .next()
                 .filter(|_| visits.next().is_none())
                 .map(|visit| visit.id);
-            return Division {
-                measured: all_to(Owner::Workload(seat, process)),
-                is_exclusive: true,
+            // A job that ended before it was listed may have been on this instance.
+            let is_unplaced = |other: &Tenancy| {
+                other.place.is_none()
+                    && other.held_nanos > 0
+                    && other.workload.as_ref() != Some(&seat.workload)
+            };
+            let has_rival =
+                total > 0 && self.place.is_some() && self.stretch.tenancies.iter().any(is_unplaced);
+            let was_working = card
+                .accounts
+                .get(&seat)
+                .is_some_and(|account| account.idleness.has_just_worked());
+            let shares = all_to(Owner::Workload(seat, process));
+            let complete = Division {
                 is_complete: true,
                 ..Division::default()
             };
+            if !has_rival {
+                return Division {
+                    measured: shares,
+                    is_exclusive: true,
+                    ..complete
+                };
+            }
+            if was_working {
+                return Division {
+                    guessed: shares,
+                    ..complete
+                };
+            }
         }
         let guessed = self.among_mps_clients(total);
         if !guessed.is_empty() && tenancies.iter().all(|tenancy| !tenancy.is_outside_mps) {
@@ -204,6 +247,28 @@ impl Part<'_> {
             division.guessed.extend(clients);
         }
         division
+    }
+
+    /// A vGPU that has gone has no row, so the work that no row explains is taken to be its.
+    fn of_stopped_guests(&self, total: u64) -> Shares {
+        let rows = self.rows.unwrap_or_default();
+        let stopped = self
+            .stretch
+            .visits
+            .iter()
+            .filter(|visit| visit.has_exited && rows.iter().all(|row| row.pid != visit.id.pid));
+        let weights = stopped.map(|visit| {
+            (
+                Owner::Workload(visit.seat.clone(), Some(visit.id)),
+                visit.held_nanos.max(1),
+            )
+        });
+        let explained = fraction(
+            nanos(self.busy.window),
+            rows.iter().map(|row| u64::from(row.general)).sum(),
+            100,
+        );
+        split(total.saturating_sub(explained), weights)
     }
 
     /// The driver tells nothing of a client's work, so only the time that it was there is left.
@@ -337,6 +402,16 @@ impl Part<'_> {
         }
         if has_rows {
             process::know_busy(processes, self.stretch.card);
+        }
+
+        if !division.is_complete && !self.busy.time.is_zero() {
+            for seat in self
+                .tenancies()
+                .filter(|tenancy| tenancy.held_nanos > 0)
+                .filter_map(Tenancy::seat)
+            {
+                card.account(&seat).unsure_window.open = true;
+            }
         }
 
         let mut balance = card.busy.take().unwrap_or_default();

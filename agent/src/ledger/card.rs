@@ -54,6 +54,7 @@ pub struct Card {
     pub busy_state: Known<()>,
     pub rows_state: Known<()>,
     pub list_state: Known<()>,
+    pub listed_memory_state: Known<()>,
 }
 
 pub fn find(cards: &[Card], uuid: &str) -> Option<CardIndex> {
@@ -88,6 +89,7 @@ impl Card {
             busy_state: Err(Absence::NoAnswer),
             rows_state: Err(Absence::NoAnswer),
             list_state: Err(Absence::NoAnswer),
+            listed_memory_state: Ok(()),
         }
     }
 
@@ -159,6 +161,12 @@ impl Card {
         }
         if let Some(holders) = &reading.holders {
             self.list_state = state(holders);
+        }
+        let listed = reading.holders.iter().flatten().flatten();
+        if reading.mode == Mode::Passthrough {
+            self.listed_memory_state = Err(Absence::Passthrough);
+        } else if let Some(has_bytes) = listed.map(|holder| holder.memory_bytes.is_some()).max() {
+            self.listed_memory_state = has_bytes.then_some(()).ok_or(Absence::NotSupported);
         }
     }
 

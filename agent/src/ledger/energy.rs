@@ -38,6 +38,8 @@ pub fn attribute(
     let total = drawn.microjoules;
     let rested = match reading.busy {
         Ok(busy) => busy.time.is_zero() && !busy.window.is_zero() && work.video.is_empty(),
+        // Such a card may never be free, and nothing tells when it rests: its least will do.
+        Err(_) if reading.mode == Mode::Mig => true,
         Err(_) => stretch.nanos > 0 && stretch.occupied_nanos == 0 && card.list_state.is_ok(),
     };
     if let (true, Ok(power @ 1..)) = (rested, reading.gauges.power_milliwatts) {

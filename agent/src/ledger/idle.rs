@@ -45,6 +45,10 @@ impl Idleness {
         }
     }
 
+    pub fn has_just_worked(&self) -> bool {
+        self.is_known && self.rested_nanos == 0
+    }
+
     /// As of the card's last reading, since nothing is known of the time after it.
     pub fn duration(&self, read_at: Moment) -> Option<Duration> {
         self.since

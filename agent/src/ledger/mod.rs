@@ -153,7 +153,7 @@ impl Ledger {
             .iter_mut()
             .map(|usage| (&usage.workload, &mut usage.names));
         let events = records
-            .unassigned
+            .events
             .iter_mut()
             .map(|event| (&event.workload, &mut event.names));
         for (workload, names) in spans.chain(usage).chain(events) {
@@ -234,7 +234,7 @@ impl Ledger {
                         .follow(&answer, &mut self.cards, &mut self.workloads, now);
                 // With a grant missing, the answer is not whole, and accuses nobody.
                 followed.map(|()| {
-                    self.records.unassigned.extend(assignment::judge(
+                    self.records.events.extend(assignment::judge(
                         &answer,
                         &mut self.cards,
                         &self.processes,
@@ -288,6 +288,14 @@ impl Ledger {
     }
 
     fn add_gpu(&mut self, gpu: Gpu) -> Option<()> {
+        // Under another driver, one card has another id.
+        for card in self
+            .cards
+            .iter_mut()
+            .filter(|card| gpu.pci.is_some() && card.gpu.pci == gpu.pci)
+        {
+            card.is_gone = true;
+        }
         match card::find(&self.cards, &gpu.uuid) {
             Some(index) => {
                 let card = &mut self.cards[index];
@@ -350,6 +358,17 @@ impl Ledger {
         }
         if let Some(vitals) = &reading.vitals {
             vitals::follow(card, vitals, at, now);
+            if let Some(what) = card.vitals.newly_degraded_link(reading) {
+                let holders = processes.values().filter(|process| process.holds(index));
+                let one_each: BTreeMap<_, _> = holders
+                    .map(|process| (&process.workload, process))
+                    .collect();
+                self.records.events.extend(
+                    one_each
+                        .into_values()
+                        .map(|process| process.event(card, what, now)),
+                );
+            }
         }
         activity::follow(card, reading, at);
         if !card.is_between_samples(reading, at) {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    CardIndex, Segment, Used, WorkloadRef,
+    CardIndex, Event, Happening, Segment, Used, WorkloadRef,
     account::{Place, Presence, Role},
     card::Card,
     holds::Signs,
@@ -131,6 +131,17 @@ impl Process {
 
     pub fn holds(&self, card: CardIndex) -> bool {
         self.gpus.get(&card).is_some_and(|hold| hold.signs.any())
+    }
+
+    pub fn event(&self, card: &Card, what: Happening, at: Moment) -> Event {
+        Event {
+            workload: self.workload.clone(),
+            names: Arc::default(),
+            process: self.id,
+            gpu: card.gpu.uuid.clone(),
+            at,
+            what,
+        }
     }
 
     pub fn note_memory(&mut self) {

@@ -137,9 +137,10 @@ pub struct DeviceTotals {
     pub levels: Vec<(Level, Known<u64>)>,
     /// Since the agent's start, each with the reason if it has stopped.
     pub counts: Vec<(Count, Option<u64>, Known<()>)>,
-    /// Whether the driver tells busy time and memory for each workload.
+    /// Whether the driver tells what each of these takes.
     pub workload_busy: Known<()>,
-    pub process_list: Known<()>,
+    pub workload_memory: Known<()>,
+    pub workload_share: Known<()>,
 }
 
 pub type Activities = Vec<(Activity, Known<Ratio>)>;
@@ -244,18 +245,26 @@ pub fn both(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 pub struct Records {
     pub spans: Vec<Segment>,
     pub usage: Vec<Usage>,
-    pub unassigned: Vec<UnassignedUse>,
+    pub events: Vec<Event>,
 }
 
-/// A workload holds a GPU that its scheduler gave to another or to nobody.
+/// Something that happened to a process on a GPU that it holds.
 #[derive(Debug)]
-pub struct UnassignedUse {
+pub struct Event {
     pub workload: Arc<Workload>,
     pub names: Arc<Names>,
     pub process: ProcessId,
     pub gpu: Uuid,
-    pub scheduler: Scheduler,
     pub at: Moment,
+    pub what: Happening,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// This scheduler gave the GPU to another or to nobody.
+    UnassignedUse(Scheduler),
+    /// The card works over fewer PCIe lanes than it could.
+    DegradedLink { width: u64, max_width: u64 },
 }
 
 /// What a process or a workload has used of one GPU.

@@ -31,14 +31,19 @@ impl Card {
             levels: self.vitals.levels(fresh, now),
             counts: self.vitals.counts(fresh),
             workload_busy: busy.and(self.names_workers()),
-            process_list: fresh.and(self.list_state),
+            workload_memory: fresh.and(self.list_state).and(self.listed_memory_state),
+            workload_share: if self.instances.is_empty() {
+                Ok(())
+            } else {
+                self.list_state
+            },
         }
     }
 
-    /// Under MIG there are no rows, but an instance tells whose its work is.
+    /// Under MIG there are no rows, but the list tells whose an instance is.
     fn names_workers(&self) -> Known<()> {
         if self.mode == Some(Mode::Mig) {
-            Ok(())
+            self.list_state
         } else {
             self.rows_state
         }
@@ -59,6 +64,7 @@ impl Card {
         };
         let knows_busy = fresh.and(self.busy_state).is_ok()
             && !account.busy.is_empty()
+            && !account.unsure_window.closed
             && (has_rows || account.mps_clients > 0 || is_alone());
 
         let video = [Engine::Encoder, Engine::Decoder]

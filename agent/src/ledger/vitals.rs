@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    add,
+    Happening, add,
     card::{self, Card},
     odometer::Odometers,
     split::fraction,
 };
-use crate::observation::{Absence, Count, Known, Level, Moment, Vitals, nanos};
+use crate::observation::{Absence, Count, Known, Level, Moment, Reading, Vitals, nanos};
 
 /// Three of their periods.
 const LEVEL_LIFE: Duration = Duration::from_secs(30);
@@ -26,6 +26,7 @@ pub struct VitalSigns {
     odometers: Odometers<Count>,
     /// How the last try went, and when it last worked.
     states: BTreeMap<Count, (Known<()>, Option<Moment>)>,
+    is_link_degraded: bool,
     pub dropped: u64,
 }
 
@@ -63,6 +64,28 @@ impl VitalSigns {
         self.odometers.read(count, value, most)
     }
 
+    /// An idle card may narrow its link to save power, so only a working one is judged.
+    pub fn newly_degraded_link(&mut self, reading: &Reading) -> Option<Happening> {
+        let level = |wanted| {
+            self.levels
+                .iter()
+                .find(|(level, _)| *level == wanted)?
+                .1
+                .ok()
+        };
+        let (width, max_width) = (level(Level::PcieWidth)?, level(Level::PcieMaxWidth)?);
+        self.is_link_degraded &= width < max_width;
+        let is_working = reading
+            .busy
+            .is_ok_and(|busy| !busy.time.is_zero() && busy.time >= busy.window / 2);
+        let is_news = width < max_width && is_working && !self.is_link_degraded;
+        self.is_link_degraded |= is_news;
+        if width >= max_width || is_news {
+            self.add(Count::LinkDegradations, is_news.into());
+        }
+        is_news.then_some(Happening::DegradedLink { width, max_width })
+    }
+
     pub fn uses_video(&self) -> bool {
         self.levels.iter().any(|level| {
             matches!(
@@ -93,6 +116,8 @@ pub fn follow(card: &mut Card, vitals: &Vitals, at: Moment, now: Moment) {
     let signs = &mut card.vitals;
     let elapsed = nanos(at - signs.read_at.replace(at).unwrap_or(at));
     signs.levels.clone_from(&vitals.levels);
+    // That stands for the whole kind, and only while it can't be read.
+    signs.states.remove(&Count::Xids(0));
     let mut throttled = Vec::new();
     for &(count, value) in &vitals.counts {
         if let (Count::ThrottleNanos(why), gain @ 1..) = (count, signs.read(count, value, at)) {

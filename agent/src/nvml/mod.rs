@@ -29,7 +29,7 @@ use crate::{
     backoff::Backoff,
     clock,
     driver::DriverRoot,
-    observation::{ContextKind, Fact, Gpu, Known, Moment, Observation, Uuid},
+    observation::{ContextKind, Fact, Gpu, Known, Mode, Moment, Observation, Uuid},
 };
 
 /// Without persistence mode, the first calls start the GPUs, which can take many seconds each.
@@ -52,6 +52,8 @@ pub struct Poll {
     pub changed: Option<Vec<ContextKind>>,
     /// The agent is stopping, so the slow values are read whether they are due or not.
     pub is_last: bool,
+    /// Between two polls, for just those cards with MIG that the changes may be on.
+    pub is_for_mig: bool,
 }
 
 pub enum Message {
@@ -124,6 +126,7 @@ struct Card {
     /// When its process list was last read, and its used memory then.
     listed: Option<(Moment, Known<u64>)>,
     vitals_due: Option<Moment>,
+    has_mig: bool,
 }
 
 impl Source {
@@ -195,6 +198,8 @@ impl Source {
                     },
                 );
                 self.slots.iter_mut().for_each(|slot| slot.gpu = None);
+                // A child finds MIG instances only as it reads the list.
+                self.cards.values_mut().for_each(|card| card.listed = None);
                 return Ok(connection);
             }
             Ok(Started::Failed { problem, gpus }) => {
@@ -237,6 +242,9 @@ impl Source {
             .changed
             .as_ref()
             .is_none_or(|changed| changed.iter().any(may_be_on_it));
+        if poll.is_for_mig && !(card.has_mig && changed) {
+            return Ok(());
+        }
         let recent_list = card
             .listed
             .filter(|&(at, _)| !changed && clock::now() - at < LIST_PERIOD);
@@ -254,6 +262,7 @@ impl Source {
             skip_list_at_bytes: recent_list.map(|(_, used)| used),
         });
         let mut raw: RawReading = connection.ask(&request, READ_DEADLINE).await?;
+        card.has_mig = raw.rest.mode == Mode::Mig;
         let guests = std::mem::take(&mut raw.guests);
         if raw.rest.holders.is_some() {
             card.listed = Some((

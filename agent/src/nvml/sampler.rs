@@ -240,15 +240,9 @@ fn of_instances(instances: &[InstanceReading], window: Duration) -> Known<Busy> 
         }),
         _ => a.or(b),
     };
-    let is_measured = |read: &&InstanceReading| {
-        !read
-            .profile
-            .as_ref()
-            .is_ok_and(|profile| profile.window.is_zero())
-    };
     let measured = instances
         .iter()
-        .filter(is_measured)
+        .filter(|read| read.is_due())
         .map(InstanceReading::busy);
     measured.reduce(sum).unwrap_or(Ok(Busy::default()))
 }

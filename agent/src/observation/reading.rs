@@ -157,6 +157,14 @@ pub struct InstanceReading {
 }
 
 impl InstanceReading {
+    /// False if its last sample was only just taken, so that the next will cover this time.
+    pub fn is_due(&self) -> bool {
+        !self
+            .profile
+            .as_ref()
+            .is_ok_and(|profile| profile.window.is_zero())
+    }
+
     /// In time of the whole card.
     pub fn busy(&self) -> Known<Busy> {
         let Profile {
@@ -175,7 +183,7 @@ impl InstanceReading {
 
 pub const MILLION: u32 = 1_000_000;
 
-/// What GPM measured on a card or an instance. Empty until it has two samples far enough apart.
+/// What GPM measured on a card or an instance. Empty if its last sample was only just taken.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Profile {
     pub window: Duration,

@@ -37,6 +37,8 @@ pub enum Count {
     ThrottleNanos(Throttle),
     EccErrors(Ecc),
     PcieReplays,
+    /// The ledger counts these itself.
+    LinkDegradations,
     PcieBytes(Direction),
     NvLinkBytes(u8, Direction),
     NvLinkErrors(u8, LinkError),

@@ -2,6 +2,7 @@
 
 mod books;
 mod notices;
+mod rounds;
 mod sources;
 
 use std::{sync::Arc, time::Duration};
@@ -83,9 +84,11 @@ async fn watch(
     // The time that is due to be settled, and until when that waits for names.
     let mut due: Option<(Moment, Instant)> = None;
     while !stopping {
+        let due_for_mig = sources.rounds.due_for_mig();
         tokio::select! {
             () = &mut stop => stopping = true,
             _ = polls.tick() => sources.poll(&mut books),
+            () = until(due_for_mig) => sources.rounds.begin_for_mig(),
             news = sources.next(&mut books, read_probes_at.is_none()) => {
                 if news == sources::News::Probes {
                     read_probes_at = Some(Instant::now() + GATHER);
@@ -103,6 +106,7 @@ async fn watch(
             }
             () = until(due.map(|(_, deadline)| deadline)) => {}
         }
+
         let is_ready = |&mut (until, deadline): &mut _| {
             !sources.awaits_names(until) || Instant::now() >= deadline
         };
@@ -116,7 +120,7 @@ async fn watch(
         }
     }
 
-    sources.is_stopping = true;
+    sources.rounds.is_stopping = true;
     let _ = timeout(LAST_POLL_WAIT, sources.poll_and_wait(&mut books)).await;
     sources.finish(&mut books);
     let _ = timeout(NAME_WAIT, sources.wait_for_names(&mut books)).await;

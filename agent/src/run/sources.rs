@@ -9,6 +9,7 @@ use tracing::warn;
 use super::{
     books::Books,
     notices::{self, DriverState},
+    rounds::Rounds,
 };
 use crate::{
     clock,
@@ -17,15 +18,14 @@ use crate::{
     health::Health,
     host::{machines::Machines, pci::Pci, ports::Ports, surroundings::Surroundings},
     names::Namer,
-    nvml::{self, Message, Poll},
-    observation::{ContextKind, Fact, Mode, Moment, Observation, ProcessId, Reading},
+    nvml::{self, Message},
+    observation::{Fact, Mode, Moment, Observation, ProcessId, Reading},
     probes::{LoadError, Probes},
     processes::{self, Found, Living},
 };
 
 /// How often `/proc` is asked for exits that the probes missed.
 const EXIT_CHECK_PERIOD: Duration = Duration::from_secs(5);
-const MAX_CHANGED_CONTEXTS: usize = 64;
 
 #[derive(PartialEq, Eq)]
 pub enum News {
@@ -43,21 +43,16 @@ pub struct Sources {
     living: Living,
     in_host_pid_namespace: bool,
     exits_checked: Moment,
-    polls: mpsc::Sender<Poll>,
+    pub rounds: Rounds,
     messages: mpsc::Receiver<Message>,
-    is_polling: bool,
     /// `None` until the first poll has ended.
     nvml: Option<nvml::Status>,
-    /// Since the last poll. `None` when there were too many to list.
-    changed_contexts: Option<Vec<ContextKind>>,
     announced: DriverState,
     pci: Pci,
     machines: Machines,
     surroundings: Surroundings,
     ports: Ports,
     namer: Namer,
-    /// The next poll is the last, so it reads the slow values too.
-    pub is_stopping: bool,
 }
 
 impl Sources {
@@ -77,24 +72,21 @@ impl Sources {
         }
         let (polls, messages) = nvml::start(root.clone(), config.gpm);
         let mut sources = Self {
+            rounds: Rounds::new(polls, probes.is_ok()),
             root,
             files,
             probes,
             living: Living::default(),
             in_host_pid_namespace: processes::in_host_pid_namespace(),
             exits_checked: clock::now(),
-            polls,
             messages,
-            is_polling: false,
             nvml: None,
-            changed_contexts: None,
             announced: DriverState::WORKING,
             pci: Pci::scan(&config.host_root),
             machines: Machines::new(&config.host_root),
             surroundings: Surroundings::new(&config.host_root),
             ports: Ports::new(&config.host_root),
             namer: Namer::start(config.clone())?,
-            is_stopping: false,
         };
         // The probes are attached by now, so a process is either seen by them or found here.
         sources.scan(books);
@@ -107,19 +99,7 @@ impl Sources {
         if self.probes.is_err() || clock::now() - self.exits_checked >= EXIT_CHECK_PERIOD {
             self.find_exits(books);
         }
-        if !self.is_polling {
-            let changed = self
-                .changed_contexts
-                .replace(Vec::new())
-                .filter(|_| self.probes.is_ok());
-            self.is_polling = self
-                .polls
-                .try_send(Poll {
-                    changed,
-                    is_last: self.is_stopping,
-                })
-                .is_ok();
-        }
+        self.rounds.begin();
         self.poll_host(books);
     }
 
@@ -129,7 +109,7 @@ impl Sources {
         for fact in self.machines.poll(&self.pci, at) {
             self.complete_and_observe(Observation { at, fact }, books);
         }
-        for fact in self.surroundings.poll(at, self.is_stopping) {
+        for fact in self.surroundings.poll(at, self.rounds.is_stopping) {
             self.pass_on(Observation { at, fact }, books);
         }
     }
@@ -142,7 +122,7 @@ impl Sources {
     }
 
     async fn finish_poll(&mut self, books: &mut Books) {
-        while self.is_polling {
+        while self.rounds.is_under_way() {
             if self.next(books, true).await == News::Probes {
                 self.read_probes(books);
             }
@@ -269,7 +249,7 @@ impl Sources {
                     self.announced = state;
                 }
                 self.nvml = Some(status);
-                self.is_polling = false;
+                self.rounds.ended();
                 self.namer.publish_cards();
                 News::PollEnded
             }
@@ -281,6 +261,7 @@ impl Sources {
         match &mut observation.fact {
             Fact::Gpu(gpu) => gpu.numa_node = gpu.pci.and_then(|pci| self.pci.numa_node(pci)),
             Fact::Reading { uuid, reading } => {
+                self.rounds.has_mig |= reading.mode == Mode::Mig;
                 if reading.mode == Mode::VgpuHost {
                     self.machines.name_guests(uuid, reading);
                 }
@@ -383,14 +364,7 @@ impl Sources {
 
     fn read_probes(&mut self, books: &mut Books) {
         for observation in self.probes.as_mut().map(Probes::read).unwrap_or_default() {
-            if let (Fact::Context { on, .. }, Some(changed)) =
-                (&observation.fact, &mut self.changed_contexts)
-                && !changed.contains(on)
-            {
-                changed.push(on.clone());
-                self.changed_contexts
-                    .take_if(|changed| changed.len() > MAX_CHANGED_CONTEXTS);
-            }
+            self.rounds.follow(&observation.fact);
             self.pass_on(observation, books);
         }
     }

@@ -147,7 +147,8 @@ impl<'a> Device<'_, 'a> {
         self.note(names::HW_ENERGY, &totals.gauges.power_milliwatts);
         self.note(names::BUSY_TIME, &totals.workload_busy);
         self.note(names::IDLE_TIME, &totals.utilization);
-        self.note(names::MEMORY_USAGE, &totals.process_list);
+        self.note(names::MEMORY_USAGE, &totals.workload_memory);
+        self.note(names::SHARE_TIME, &totals.workload_share);
     }
 
     fn add_remainders(

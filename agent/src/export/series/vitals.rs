@@ -39,6 +39,7 @@ pub fn add(device: &mut Device, totals: &DeviceTotals) {
                 &[OF_TYPE, (ERROR_TYPE, kind.word())],
                 None,
             ),
+            Count::LinkDegradations => (names::PCIE_DEGRADATIONS, &[], None),
             Count::PcieReplays => (names::PCIE_REPLAYS, &[], None),
             Count::PcieBytes(way) => (names::HW_IO, &[(DIRECTION, way.word())], None),
             Count::NvLinkBytes(link, way) => (

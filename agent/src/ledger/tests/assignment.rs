@@ -117,7 +117,7 @@ fn a_stranger_on_an_assigned_card_has_its_work_and_one_event_but_no_share() {
     assert_eq!(of("b"), ([30, 0, 0], Some(Standing::Unassigned)));
     assert_eq!(
         host.records
-            .unassigned
+            .events
             .iter()
             .map(|event| event.process)
             .collect::<Vec<_>>(),
@@ -165,7 +165,7 @@ fn nobody_is_accused_on_an_answer_that_is_stale_or_not_about_them() {
         (
             used.standing,
             used.billed.assigned_nanos,
-            host.records.unassigned.len()
+            host.records.events.len()
         ),
         (Some(Standing::Unknown), None, 0)
     );
@@ -206,7 +206,7 @@ fn a_sidecar_may_use_its_pods_card_at_no_further_cost() {
         (
             sidecar.standing,
             sidecar.billed.share_nanos,
-            host.records.unassigned.len()
+            host.records.events.len()
         ),
         (Some(Standing::Assigned), 1_000_000, 0)
     );

@@ -157,3 +157,70 @@ fn the_hosts_resources_are_set_against_the_gpus_held() {
         .map(|used| [used.local_cpus, used.local_memory].map(|ratio| value(ratio.unwrap())));
     assert_eq!(locality.collect::<Vec<_>>(), [[1.0, 0.75], [0.5, 0.25]]);
 }
+
+#[test]
+fn a_link_that_narrows_under_load_is_one_event_and_at_rest_none() {
+    let mut host = Host::new();
+    host.open(1, "job", 0);
+    host.open(2, "job", 0);
+    let mut events = Vec::new();
+    for (percent, width) in [
+        (100, 16),
+        (0, 8),
+        (100, 8),
+        (100, 8),
+        (0, 8),
+        (100, 16),
+        (100, 4),
+    ] {
+        let levels = vec![(Level::PcieWidth, Ok(width)), (Level::PcieMaxWidth, Ok(16))];
+        host.run_with(1, percent, &[(1, 1)], |reading| {
+            reading.vitals = Some(Vitals {
+                levels: levels.clone(),
+                counts: Vec::new(),
+            })
+        });
+        events.push(host.records.events.len());
+    }
+    assert_eq!(events, [0, 0, 1, 1, 1, 1, 2]);
+    assert_eq!(
+        host.snapshot().devices[0].counts,
+        [(Count::LinkDegradations, Some(2), Ok(()))]
+    );
+}
+
+#[test]
+fn a_card_that_changes_drivers_has_its_time_counted_once() {
+    let mut host = Host::new();
+    let pci = PciAddress::parse("0000:1b:00.0");
+    for name in ["GPU-0", "PCI-0", "GPU-0"] {
+        host.tell(Fact::Gpu(Gpu {
+            uuid: name.into(),
+            pci,
+            ..Gpu::default()
+        }));
+        host.now += 10_000;
+        host.settle();
+    }
+    let devices = host.snapshot().devices;
+    assert_eq!(
+        [&devices[0], &devices[2]].map(|device| device.wall_nanos.total / SECOND),
+        [20, 10]
+    );
+}
+
+#[test]
+fn memory_that_the_list_does_not_tell_has_a_reason() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.run_with(1, 0, &[], |reading| {
+        reading.holders = Some(Ok(vec![Holder {
+            pid: 1,
+            ..Holder::default()
+        }]))
+    });
+    assert_eq!(
+        host.snapshot().devices[0].workload_memory,
+        Err(Absence::NotSupported)
+    );
+}

@@ -212,3 +212,66 @@ fn a_job_too_short_to_be_listed_still_has_its_held_time() {
     let used = use_of(&snapshot, "short");
     assert_eq!((&used.instance, used.held.as_millis()), (&None, 5));
 }
+
+#[test]
+fn an_instance_that_is_not_measured_is_not_called_idle() {
+    let mut host = Host::new();
+    let holders = [on(1, holder(1, 1))];
+    run(&mut host, 1, 0, &[(1, 3, Some(0))], &[]);
+    host.open(1, "a", 0);
+    run(&mut host, 2, 50, &[(1, 3, Some(100))], &holders);
+    host.run_with(11, 50, &[], |reading| {
+        let profile = Err(Absence::Failed);
+        reading.instances = vec![InstanceReading {
+            instance: instance(1, 3),
+            memory: Err(Absence::Failed),
+            profile,
+        }];
+        (reading.mode, reading.rows) = (Mode::Mig, Err(Absence::NotSupported));
+    });
+    let snapshot = host.snapshot();
+    assert_eq!(
+        (
+            use_of(&snapshot, "a").idle_for,
+            use_of(&snapshot, "a").utilization
+        ),
+        (None, None)
+    );
+}
+
+#[test]
+fn an_unlisted_jobs_work_is_not_given_to_an_idle_neighbour() {
+    for (percent, expected) in [(0, None), (50, Some(SECOND))] {
+        let mut host = Host::new();
+        let holders = [on(1, holder(1, 1))];
+        run(&mut host, 1, 0, &[(1, 7, Some(0))], &[]);
+        host.open(1, "neighbour", 0);
+        run(&mut host, 2, 0, &[(1, 7, Some(percent))], &holders);
+        host.open(2, "short", 0);
+        host.now += 300;
+        host.exit(2);
+        run(&mut host, 1, 0, &[(1, 7, Some(100))], &holders);
+        let busy = use_of(&host.snapshot(), "neighbour").busy_nanos.clone();
+        assert_eq!(
+            (
+                busy[&Method::Exclusive],
+                busy.get(&Method::Estimated).copied()
+            ),
+            (u64::from(percent) * SECOND / 50, expected)
+        );
+    }
+}
+
+#[test]
+fn a_small_instance_does_not_pay_for_a_card_that_was_never_seen_free() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    run(&mut host, 1, 0, &[(1, 1, None)], &[on(1, holder(1, 1))]);
+    run(&mut host, 70, 0, &[(1, 1, None)], &[on(1, holder(1, 1))]);
+    let snapshot = host.snapshot();
+    let on_instance = snapshot.workloads[0].gpus.last().unwrap();
+    assert_eq!(
+        (sum(&on_instance.energy_microjoules).unwrap() + JOULE / 2) / JOULE,
+        1000
+    );
+}

@@ -227,7 +227,7 @@ impl Host {
         let records = self.ledger.settle(moment(self.now));
         self.records.spans.extend(records.spans);
         self.records.usage.extend(records.usage);
-        self.records.unassigned.extend(records.unassigned);
+        self.records.events.extend(records.events);
     }
 
     fn snapshot(&mut self) -> Snapshot {

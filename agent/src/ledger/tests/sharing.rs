@@ -326,3 +326,36 @@ fn an_encoder_works_and_pays_for_it_without_busy_time() {
         (Some(100 * SECOND), Some(5000 * JOULE))
     );
 }
+
+#[test]
+fn utilization_that_was_known_becomes_unknown_not_zero_while_work_has_no_owner() {
+    let mut host = Host::new();
+    host.open(1, "a", 0);
+    host.open(2, "b", 0);
+    host.run(2, 40, &[(1, 40)]);
+    assert_eq!(
+        use_of(&host.snapshot(), "a").utilization.map(value),
+        Some(0.4)
+    );
+    host.run(2, 40, &[]);
+    assert_eq!(use_of(&host.snapshot(), "a").utilization, None);
+}
+
+#[test]
+fn a_stopped_guests_last_work_does_not_go_to_its_neighbour() {
+    let mut host = Host::new();
+    host.open(1, "stays", 0);
+    host.open(2, "stops", 0);
+    host.now = 900;
+    host.exit(2);
+    host.run_with(1, 70, &[(1, 30)], |reading| reading.mode = Mode::VgpuHost);
+    let snapshot = host.snapshot();
+    assert_eq!(
+        sum(&use_of(&snapshot, "stays").busy_nanos),
+        Some(3 * SECOND / 10)
+    );
+    assert_eq!(
+        use_of(&snapshot, "stops").busy_nanos[&Method::Estimated],
+        4 * SECOND / 10
+    );
+}

@@ -9,7 +9,7 @@ use super::raw::{get, status, symbol};
 use crate::observation::{Absence, Activity, Direction, Known, MILLION, Profile};
 
 /// NVML wants them over 100 ms apart.
-const SHORTEST_WINDOW: Duration = Duration::from_millis(150);
+const SHORTEST_WINDOW: Duration = Duration::from_millis(110);
 /// Its own clock is not the one that it counts by, so a full engine can read a little over.
 const MOST_PERCENT: f64 = 105.0;
 const MOST_MEBIBYTES_PER_SECOND: f64 = 1e7;
@@ -102,7 +102,7 @@ impl Drop for Sample<'_> {
 pub struct Gpm<'a>(Option<Sample<'a>>);
 
 impl<'a> Gpm<'a> {
-    /// Since the last read that worked.
+    /// Since the last read that worked; empty if that was only just now. The first has no answer.
     pub fn read(&mut self, device: &Device<'a>, instance: Option<u32>) -> Known<Profile> {
         if self
             .0
@@ -117,7 +117,7 @@ impl<'a> Gpm<'a> {
             .as_ref()
             .map(|last| between(last, &sample, instance.is_none()));
         self.0 = Some(sample);
-        profile.unwrap_or(Ok(Profile::default()))
+        profile.unwrap_or(Err(Absence::NoAnswer))
     }
 }
 

@@ -227,10 +227,10 @@ fn pcie(vitals: &mut Vitals, device: &Device, profile: &Known<Profile>) {
         known(device.pcie_replay_counter()).map(u64::from),
     ));
     // GPM will tell next time, without blocking.
-    if profile
-        .as_ref()
-        .is_ok_and(|profile| profile.window.is_zero())
-    {
+    if profile.as_ref().map_or_else(
+        |why| *why == Absence::NoAnswer,
+        |profile| profile.window.is_zero(),
+    ) {
         return;
     }
     for (direction, counter) in [
