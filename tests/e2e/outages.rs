@@ -31,7 +31,8 @@ fn is_down(telemetry: &Telemetry, source: &str, reason: &str) -> bool {
 /// `None` is a crash and a restart.
 fn names_are_late_and_nothing_is_lost(mood: Option<Mood>, reason: &str) {
     const SOURCES: [&str; 3] = ["cri", "docker", "kubelet"];
-    let stage = Stage::with_gpus(1);
+    // On a card of its own, a process's busy time does not depend on whom the samples name.
+    let stage = Stage::with_gpus(3);
     let containers = ["early", "late"].map(Container::new);
     let serve = || {
         [
@@ -42,13 +43,16 @@ fn names_are_late_and_nothing_is_lost(mood: Option<Mood>, reason: &str) {
     };
     let mut sockets = Vec::from(serve());
     let mut agent = stage.launch().start();
-    let start = |container: &Container| {
+    let start = |container: &Container, gpus: [usize; 2]| {
         let pod = Pod::new("vision", &container.name);
         stage.admit(&pod);
-        [pod.cgroup(Runtime::CriO), container.cgroup()].map(|cgroup| stage.hold(&cgroup, 0, 0.2))
+        [
+            stage.hold(&pod.cgroup(Runtime::CriO), gpus[0], 0.2),
+            stage.hold(&container.cgroup(), gpus[1], 0.2),
+        ]
     };
     let names = |name| [[("k8s.pod.name", name)], [("container.name", name)]];
-    let _early = start(&containers[0]);
+    let _early = start(&containers[0], [0, 0]);
     agent.until("the first names", |seen| {
         names("early").iter().all(|who| seen.knows(who))
     });
@@ -57,7 +61,7 @@ fn names_are_late_and_nothing_is_lost(mood: Option<Mood>, reason: &str) {
         Some(mood) => sockets.iter().for_each(|socket| socket.set(mood)),
         None => sockets.clear(),
     }
-    let late = start(&containers[1]);
+    let late = start(&containers[1], [1, 2]);
     let during = agent.until(reason, |seen| {
         SOURCES.iter().all(|source| is_down(seen, source, reason))
             && seen.total(&[], "gpuledger.workload.processes", &[]) == Some(4.0)
@@ -78,11 +82,15 @@ fn names_are_late_and_nothing_is_lost(mood: Option<Mood>, reason: &str) {
     for (who, seconds) in names("late").iter().zip(held) {
         let total = |name| telemetry.total(who, name, &[]);
         assert_near("held time", total(HELD), seconds, 0.5);
-        assert_near("busy time", total(BUSY), 0.2 * seconds, 0.05 * seconds);
+        assert_near("busy time", total(BUSY), 0.2 * seconds, 0.1);
         let service = telemetry.resource(who).get("service.name");
         assert!(service.unwrap().starts_with("container-"), "{service:?}");
     }
-    let ticks = telemetry.points.iter().filter(|it| it.name == OBSERVED);
+    let card = [("hw.id", stage.uuid(0))];
+    let ticks = telemetry
+        .points
+        .iter()
+        .filter(|it| it.name == OBSERVED && it.attributes.has(&card));
     let times = Vec::from_iter(ticks.map(|point| point.time));
     let gap = times.windows(2).map(|pair| pair[1] - pair[0]).max();
     assert!(gap < Some(3_000_000_000), "no export for {gap:?} ns");
@@ -172,7 +180,7 @@ fn a_late_name_neither_doubles_nor_loses_a_total_in_prometheus() {
     const BUSY_SERIES: &str = "gpuledger_workload_busy_time_seconds_total";
     let collector = Arc::new(Collector::start());
     let prometheus = Prometheus::scraping(&collector);
-    let stage = Stage::with_gpus(1);
+    let stage = Stage::with_gpus(2);
     let cri = stage.node.serve_cri(Runtime::Containerd, CONTAINERD_SOCKET);
     cri.set(Mood::Refusing);
     let launch = stage.launch().to_endpoint(&collector.http_endpoint());
@@ -180,7 +188,7 @@ fn a_late_name_neither_doubles_nor_loses_a_total_in_prometheus() {
         .args(&["--team-from", "label:team,namespace"])
         .start();
     let pods = ["ended", "running"].map(|name| Pod::new("ml", name).labelled(&[("team", "a")]));
-    let [ended, running] = pods.each_ref().map(|pod| stage.run_pod(pod, 0, 0.4));
+    let [ended, running] = [0, 1].map(|n| stage.run_pod(&pods[n], n, 0.4));
     let busy_of = |pod: &Pod| format!("{BUSY_SERIES}{{instance=~'.*{}.*'}}", pod.id());
     for pod in &pods {
         wait_for("its busy time in Prometheus", || {
@@ -224,15 +232,56 @@ fn a_late_name_neither_doubles_nor_loses_a_total_in_prometheus() {
     });
     // Over all time, so a series that was replaced by another would count twice.
     let ever = format!("max_over_time({BUSY_SERIES}[10m])");
-    let by_team = format!(
-        "sum({BUSY_SERIES} * on (job, instance) group_left target_info{{gpuledger_team='a'}})"
-    );
-    for query in [format!("sum({ever})"), by_team] {
-        assert_near(&query, value(&query), in_export, 1e-6);
-    }
+    assert_near(&ever, value(&format!("sum({ever})")), in_export, 1e-6);
+    let team = "on (job, instance) group_left target_info{gpuledger_team='a'}";
+    let by_team = format!("sum({} * {team})", busy_of(&pods[1]));
+    let expected = telemetry.total(&[("k8s.pod.name", "running")], BUSY, &[]);
+    assert_near(&by_team, value(&by_team), expected.unwrap(), 1e-6);
     let series = prometheus.query(&ever);
     let keys = series
         .iter()
         .map(|(it, _)| (it.get("job"), it.get("instance")));
     assert_eq!(BTreeSet::from_iter(keys).len(), pods.len(), "{series:#?}");
+}
+
+/// The collector takes `target_info` from any one of a workload's series, and keeps those that are
+/// no longer sent. So it takes many pods to see whether each has its name there.
+#[test]
+fn a_late_name_reaches_target_info_for_pods_that_have_ended() {
+    const PODS: usize = 64;
+    let collector = Collector::start();
+    let stage = Stage::with_gpus(1);
+    let cri = stage.node.serve_cri(Runtime::Containerd, CONTAINERD_SOCKET);
+    cri.set(Mood::Refusing);
+    let mut agent = stage
+        .launch()
+        .to_endpoint(&collector.http_endpoint())
+        .start();
+    let start = |n| stage.run_pod(&Pod::new("ml", &format!("pod-{n}")), 0, 0.0);
+    let processes = Vec::from_iter((0..PODS).map(start));
+    agent.until("all pods", |seen| {
+        seen.current(&[], "gpuledger.workload.idle.duration", &[])
+            .len()
+            == PODS
+    });
+    for process in processes {
+        process.end();
+    }
+    agent.until("their usage records", |seen| seen.usage().len() == PODS);
+    cri.set(Mood::Well);
+    let named = [("k8s.namespace.name", "ml")];
+    agent.until("their names", |seen| seen.resources(&named).len() == PODS);
+    let telemetry = agent.finish();
+
+    let scrape = collector.prometheus_text();
+    let is_named = |line: &&str| line.starts_with("target_info{") && line.contains("k8s_pod_name=");
+    let latest = telemetry.latest();
+    let points = latest.values().flat_map(|metrics| metrics.0.values());
+    let stale = points.filter(|point| point.sent_with != point.resource);
+    assert_eq!(
+        scrape.lines().filter(is_named).count(),
+        PODS,
+        "these were last sent without the name: {:#?}",
+        BTreeSet::from_iter(stale.map(|point| &point.name))
+    );
 }

@@ -55,10 +55,11 @@ pub(super) fn answer(runtime: Runtime, pods: &[Pod], call: &Call) -> Reply {
             .with(4, "v1")),
         Some("ListPodSandbox") => {
             let filter = request.message(1);
+            let selector = Vec::from_iter(filter.pairs(3));
             let found = pods.iter().filter(|pod| {
                 pod.sandbox_id.starts_with(filter.text(1))
                     && is_in_state(&filter, sandbox_state(pod))
-                    && is_selected(&filter, 3, || pod.kubelet_labels(None))
+                    && is_selected(&selector, pod, None)
             });
             Ok(Message::new().each(1, found.map(|pod| sandbox(pod, 5))))
         }
@@ -68,11 +69,12 @@ pub(super) fn answer(runtime: Runtime, pods: &[Pod], call: &Call) -> Reply {
         }
         Some("ListContainers") => {
             let filter = request.message(1);
+            let selector = Vec::from_iter(filter.pairs(4));
             let found = containers.filter(|(pod, container)| {
                 container.id.starts_with(filter.text(1))
                     && is_in_state(&filter, container_state(pod))
                     && pod.sandbox_id.starts_with(filter.text(3))
-                    && is_selected(&filter, 4, || pod.kubelet_labels(Some(container)))
+                    && is_selected(&selector, pod, Some(container))
             });
             let found = found.map(|(pod, container)| listed(runtime, pod, container));
             Ok(Message::new().each(1, found))
@@ -90,9 +92,9 @@ fn is_in_state(filter: &Fields, state: u64) -> bool {
     !filter.has(2) || filter.message(2).number(1) == state
 }
 
-fn is_selected(filter: &Fields, field: u64, labels: impl Fn() -> Labels) -> bool {
-    let mut wanted = filter.pairs(field);
-    wanted.all(|(key, value)| labels().get(key).is_some_and(|found| found == value))
+fn is_selected(selector: &[(&str, &str)], pod: &Pod, container: Option<&Container>) -> bool {
+    let mut wanted = selector.iter();
+    wanted.all(|&pair| pod.label_pairs(container).any(|label| label == pair))
 }
 
 /// `SANDBOX_READY` or `SANDBOX_NOTREADY`.

@@ -133,16 +133,22 @@ impl Pod {
 
     /// What the kubelet labels a sandbox or a container with.
     pub fn kubelet_labels(&self, container: Option<&Container>) -> Labels {
-        let mut all = labels(&[
-            ("io.kubernetes.pod.name", &self.name),
+        labels(&Vec::from_iter(self.label_pairs(container)))
+    }
+
+    pub(super) fn label_pairs<'a>(
+        &'a self,
+        container: Option<&'a Container>,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let common = [
+            ("io.kubernetes.pod.name", &*self.name),
             ("io.kubernetes.pod.namespace", &self.namespace),
             ("io.kubernetes.pod.uid", &self.uid),
-        ]);
-        all.extend(match container {
-            Some(container) => labels(&[("io.kubernetes.container.name", &container.name)]),
-            None => self.labels.clone(),
-        });
-        all
+        ];
+        let name = container.map(|it| ("io.kubernetes.container.name", &*it.name));
+        let own = self.labels.iter().filter(move |_| container.is_none());
+        let own = own.map(|(key, value)| (&**key, &**value));
+        common.into_iter().chain(name).chain(own)
     }
 }
 

@@ -4,6 +4,8 @@ use std::{collections::HashMap, sync::Mutex, time::Instant};
 
 use gpuledger_tests::standins::Fields;
 
+use crate::load::Use;
+
 /// The last three only the runtime can tell.
 const NAMES: [&str; 6] = [
     "k8s.pod.name",
@@ -44,7 +46,7 @@ impl Arrivals {
     }
 
     /// Returns whether each container had its names in its first export or the next.
-    pub fn report(&self, uses: &[(String, Instant)]) -> bool {
+    pub fn report(&self, uses: &[Use]) -> bool {
         let arrivals = self.0.lock().unwrap();
         let (mut counts, mut delays) = ([0; 3], Vec::new());
         for (id, first_use) in uses {

@@ -2,52 +2,84 @@
 
 use std::{
     collections::VecDeque,
-    thread::sleep,
+    fs,
+    thread::{self, sleep},
     time::{Duration, Instant},
 };
 
 use gpuledger_tests::{
     Stage,
-    stage::Process,
-    standins::{Device, Pod, files},
+    standins::{Device, Pod, Runtime, files},
 };
 
 pub const GPUS: usize = 8;
 pub const PODS: usize = 500;
 pub const PER_SECOND: u32 = 50;
 const REPLICAS: usize = 64;
+/// Pods start side by side, since joining a cgroup alone can take 20 ms.
+const LANES: usize = 25;
 
-/// Returns each container's id, and when it first held its GPU.
-pub fn run(stage: &Stage, duration: Duration, has_logs: bool) -> Vec<(String, Instant)> {
-    let replica = |n: usize| {
-        let id = format!("{}::{}", stage.uuid(n % GPUS), n / GPUS % REPLICAS);
-        Device::plugin("nvidia.com/gpu.shared", id)
-    };
-    stage.node.offer((0..GPUS * REPLICAS).map(replica));
-    let (start, pause) = (Instant::now(), Duration::from_secs(1) / PER_SECOND);
-    let (mut running, mut uses) = (VecDeque::<(Pod, Process)>::new(), Vec::new());
-    for n in 0..duration.as_secs() as usize * PER_SECOND as usize {
-        sleep((start + pause * n as u32).saturating_duration_since(Instant::now()));
-        if running.len() == PODS {
-            let (pod, process) = running.pop_front().expect("the node is full");
-            process.end();
+/// A container's id, and when it first held its GPU.
+pub type Use = (String, Instant);
+
+/// Returns the uses in order.
+pub fn run(stage: &Stage, duration: Duration, has_logs: bool) -> Vec<Use> {
+    let replicas = (0..GPUS * REPLICAS).map(|n| replica(stage, n));
+    stage.node.offer(replicas);
+    let start = Instant::now();
+    let mut uses: Vec<_> = thread::scope(|scope| {
+        let spawn = |lane| scope.spawn(move || run_lane(stage, lane, start, duration, has_logs));
+        let lanes = Vec::from_iter((0..LANES).map(spawn)).into_iter();
+        lanes
+            .flat_map(|lane| lane.join().expect("pods start"))
+            .collect()
+    });
+    uses.sort_by_key(|&(_, at)| at);
+    uses
+}
+
+fn run_lane(
+    stage: &Stage,
+    lane: usize,
+    start: Instant,
+    duration: Duration,
+    has_logs: bool,
+) -> Vec<Use> {
+    let (mut present, mut uses) = (VecDeque::<Pod>::new(), Vec::new());
+    for n in (lane..).step_by(LANES) {
+        let due = (Duration::from_secs(n as u64) / PER_SECOND).max(start.elapsed());
+        if due >= duration {
+            break;
+        }
+        sleep(due.saturating_sub(start.elapsed()));
+        if present.len() == PODS / LANES {
+            let pod = present.pop_front().expect("the node is full");
             stage.node.remove(&pod);
-            std::fs::remove_dir(stage.cgroup(&pod.slice())).expect("its cgroup is empty");
+            fs::remove_dir(stage.cgroup(&pod.slice())).expect("its cgroup is empty");
             if has_logs {
                 files::remove_kubelet_logs(stage.root(), &pod);
             }
         }
-        let pod = pod(n).given(replica(n));
+        let pod = pod(n).given(replica(stage, n % PODS));
         if has_logs {
             files::kubelet_logs(stage.root(), &pod);
         }
-        let process = stage.run_pod(&pod, n % GPUS, 0.01);
+        stage.admit(&pod);
+        // The simulator could not keep up if all held their GPUs throughout.
+        let cgroup = pod.cgroup(Runtime::Containerd);
+        let process = stage.hold_with(&cgroup, n % PODS % GPUS, 0.2, |it| {
+            it.args(["--for", "150ms"])
+        });
         uses.push((pod.id().to_owned(), Instant::now()));
-        running.push_back((pod, process));
+        process.wait();
+        present.push_back(pod);
     }
-    // The last ones need their two exports too.
-    sleep(Duration::from_secs(4));
     uses
+}
+
+fn replica(stage: &Stage, n: usize) -> Device {
+    let id = format!("{}::{}", stage.uuid(n % GPUS), n / GPUS);
+    Device::plugin("nvidia.com/gpu.shared", id)
 }
 
 /// With as many labels and annotations as a Job's pod usually has.

@@ -25,8 +25,8 @@ use self::{
 
 const MEMORY_BUDGET_MB: f64 = 5.0;
 /// The node is full after 10 s, and pods that have ended stay in the export for a while.
-const WARM_UP: Duration = Duration::from_secs(20);
-const WINDOW: Duration = Duration::from_secs(30);
+const WARM_UP: Duration = Duration::from_secs(15);
+const WINDOW: Duration = Duration::from_secs(25);
 
 struct Cost {
     /// Of PSS, in rising order.
@@ -46,7 +46,7 @@ impl Cost {
 
 fn main() -> ExitCode {
     println!(
-        "{PODS} pods that each hold a replica of one of {GPUS} GPUs; {PER_SECOND} are replaced a second."
+        "{PODS} pods with a replica of one of {GPUS} GPUs each; {PER_SECOND} a second are replaced, and use theirs briefly."
     );
     println!(
         "1 s interval, OTLP/HTTP to loopback. PSS of the agent and its NVML child, over {} s.\n",
@@ -98,6 +98,8 @@ fn measure(title: &str, has_names: bool) -> (Cost, bool) {
         let uses = load::run(&stage, WARM_UP + WINDOW, has_names);
         (cost.join().expect("the agent keeps running"), uses)
     });
+    // The last pods need their two exports too.
+    sleep(Duration::from_secs(4));
     agent.stop();
 
     let span = uses[uses.len() - 1].1 - uses[0].1;
