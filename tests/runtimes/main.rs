@@ -6,4 +6,6 @@
 mod containerd;
 mod kubelet;
 mod podman;
+mod shell;
 mod slurm;
+mod watch;

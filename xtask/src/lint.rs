@@ -7,10 +7,11 @@ use gpuledger_rig::setup::apt;
 use gpuledger_rig::setup::command::{Checked, cargo};
 use gpuledger_rig::workspace_root;
 
-const SCRIPTS: [&str; 3] = [
+const SCRIPTS: [&str; 4] = [
     ".ci/run",
     "deploy/slurm/gpuledger-job",
     "tests/rig/src/vm/init.sh",
+    "tests/rig/src/vm/to_disk.sh",
 ];
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
 
