@@ -17,7 +17,7 @@ pub const PODS: usize = 500;
 pub const PER_SECOND: u32 = 50;
 const REPLICAS: usize = 64;
 /// Pods start side by side, since joining a cgroup alone can take 20 ms.
-const LANES: usize = 25;
+const LANES: usize = 50;
 
 /// A container's id, and when it first held its GPU.
 pub type Use = (String, Instant);

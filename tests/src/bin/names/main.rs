@@ -28,6 +28,13 @@ const MEMORY_BUDGET_MB: f64 = 5.0;
 const WARM_UP: Duration = Duration::from_secs(15);
 const WINDOW: Duration = Duration::from_secs(25);
 
+struct Run {
+    cost: Cost,
+    pods_per_second: f64,
+    /// Whether all names came within one export.
+    is_in_time: bool,
+}
+
 struct Cost {
     /// Of PSS, in rising order.
     megabytes: Vec<f64>,
@@ -52,30 +59,41 @@ fn main() -> ExitCode {
         "1 s interval, OTLP/HTTP to loopback. PSS of the agent and its NVML child, over {} s.\n",
         WINDOW.as_secs()
     );
-    let (without, _) = measure("no source of names", false);
-    let (with, names_are_in_time) = measure("CRI, the kubelet and its logs", true);
-    let added = with.median() - without.median();
+    let runs = [
+        measure("no source of names", false, false),
+        measure("names: CRI and the kubelet's logs", true, false),
+        measure("names and assignments: the kubelet too", true, true),
+    ];
+    let [bare, named, assigned] = &runs;
+    let added = |run: &Run| run.cost.median() - bare.cost.median();
     println!(
-        "\nNames add {added:.1} MB at the median, and {:.1} MB at the most.",
-        with.most() - without.most()
+        "\nAt the median, names add {:.1} MB, and with assignments {:.1} MB.",
+        added(named),
+        added(assigned)
     );
-    let is_small = added < MEMORY_BUDGET_MB;
-    let word = |is_so| if is_so { "met" } else { "MISSED" };
-    println!(
-        "Under {MEMORY_BUDGET_MB} MB at the median: {}",
-        word(is_small)
-    );
-    println!("Each name within one export: {}", word(names_are_in_time));
-    ExitCode::from(u8::from(!(is_small && names_are_in_time)))
+    let is_steady = |run: &Run| run.pods_per_second > 0.95 * f64::from(PER_SECOND);
+    let is_small = added(named).max(added(assigned)) < MEMORY_BUDGET_MB;
+    let targets = [
+        (
+            format!("{PER_SECOND} pods a second, which takes a quiet machine"),
+            runs.iter().all(is_steady),
+        ),
+        (format!("Under {MEMORY_BUDGET_MB} MB added"), is_small),
+        (
+            "Each name within one export".into(),
+            named.is_in_time && assigned.is_in_time,
+        ),
+    ];
+    for (target, is_met) in &targets {
+        println!("{target}: {}", if *is_met { "met" } else { "MISSED" });
+    }
+    ExitCode::from(u8::from(targets.iter().any(|(_, is_met)| !is_met)))
 }
 
-/// Also says whether all names came in time.
-fn measure(title: &str, has_names: bool) -> (Cost, bool) {
+fn measure(title: &str, has_names: bool, has_kubelet: bool) -> Run {
     let stage = Stage::with_gpus(GPUS);
-    let _sockets = has_names.then(|| {
-        let cri = stage.node.serve_cri(Runtime::Containerd, CONTAINERD_SOCKET);
-        [cri, stage.node.serve_kubelet(KUBELET_SOCKET)]
-    });
+    let _cri = has_names.then(|| stage.node.serve_cri(Runtime::Containerd, CONTAINERD_SOCKET));
+    let _kubelet = has_kubelet.then(|| stage.node.serve_kubelet(KUBELET_SOCKET));
     let arrivals = Arc::new(Arrivals::default());
     let noted = arrivals.clone();
     let receiver = Receiver::start(move |request| {
@@ -118,11 +136,11 @@ fn measure(title: &str, has_names: bool) -> (Cost, bool) {
         [""; 0],
         "the agent did not do its whole job"
     );
-    assert!(
-        rate > 0.95 * f64::from(PER_SECOND),
-        "this machine cannot start pods fast enough"
-    );
-    (cost, is_in_time)
+    Run {
+        cost,
+        pods_per_second: rate,
+        is_in_time,
+    }
 }
 
 fn window(pids: &[u32]) -> Cost {
