@@ -4,7 +4,11 @@
 //! `gpuledger-sim hold` uses a simulated GPU from a container or a job.
 
 mod containerd;
+mod daemon;
+mod exports;
+mod grpc;
 mod kubelet;
+mod node;
 mod podman;
 mod shell;
 mod slurm;

@@ -8,13 +8,14 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::setup::cache;
 use crate::setup::command::Checked;
 use crate::setup::suite::Suite;
+use crate::setup::{cache, go};
 
 /// The newest release that the host may have, so that its C library runs the host's builds too.
 const RELEASE: &str = "trixie";
 const KUBERNETES: &str = "1.34.3";
+const NERDCTL: &str = "2.4.2";
 
 /// Something that a [`Machine`](super::Machine) has at its usual paths.
 ///
@@ -38,6 +39,8 @@ pub enum Software {
     Debian(&'static [&'static str]),
     /// `kubelet`, from conda-forge.
     Kubelet,
+    /// `nerdctl`, built from its Go module. The first time takes minutes.
+    Nerdctl,
 }
 
 impl Software {
@@ -46,7 +49,13 @@ impl Software {
     pub const SLURM: Self = Self::Debian(&["slurmd", "slurmctld", "slurm-client", "munge"]);
 
     /// What is fetched ahead of the slow tests.
-    pub const ALL: &[Self] = &[Self::CONTAINERD, Self::PODMAN, Self::SLURM, Self::Kubelet];
+    pub const ALL: &[Self] = &[
+        Self::CONTAINERD,
+        Self::PODMAN,
+        Self::SLURM,
+        Self::Kubelet,
+        Self::Nerdctl,
+    ];
 
     /// A folder to lay over the guest's root.
     pub(super) fn fetch(self) -> Result<PathBuf> {
@@ -58,6 +67,7 @@ impl Software {
                 })
             }
             Self::Kubelet => cache::entry(&format!("guest-kubelet-{KUBERNETES}"), fetch_kubelet),
+            Self::Nerdctl => cache::entry(&format!("guest-nerdctl-{NERDCTL}"), build_nerdctl),
         }
     }
 }
@@ -88,4 +98,21 @@ fn fetch_kubelet(dir: &Path) -> Result<()> {
         prefix.join("bin/kubelet"),
         dir.join("usr/bin/kubelet"),
     )?)
+}
+
+/// From its own folder, since `go install` refuses a module that replaces another.
+fn build_nerdctl(dir: &Path) -> Result<()> {
+    let module = format!("github.com/containerd/nerdctl/v2@v{NERDCTL}");
+    let download = go::command()?
+        .current_dir(dir)
+        .args(["mod", "download", "-json", &module])
+        .read()?;
+    let download: serde_json::Value = serde_json::from_str(&download)?;
+    go::command()?
+        .current_dir(download["Dir"].as_str().context("go named no folder")?)
+        .env("CGO_ENABLED", "0")
+        .args(["build", "-ldflags=-s -w", "-o"])
+        .arg(dir.join("usr/bin/nerdctl"))
+        .arg("./cmd/nerdctl")
+        .run()
 }
