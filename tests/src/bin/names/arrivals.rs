@@ -1,6 +1,10 @@
 //! Notes in which export each container first came with all its names.
 
-use std::{collections::HashMap, sync::Mutex, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Mutex,
+    time::Instant,
+};
 
 use gpuledger_tests::standins::Fields;
 
@@ -19,6 +23,8 @@ const NAMES: [&str; 6] = [
 #[derive(Default)]
 struct Arrival {
     exports_without_names: usize,
+    /// What the last of those lacked.
+    lacked: Vec<&'static str>,
     named_at: Option<Instant>,
 }
 
@@ -37,10 +43,12 @@ impl Arrivals {
                 continue;
             };
             let arrival = arrivals.entry(id.message(2).text(1).into()).or_default();
-            if NAMES.into_iter().all(|key| find(key).is_some()) {
+            let lacks = Vec::from_iter(NAMES.into_iter().filter(|key| find(key).is_none()));
+            if lacks.is_empty() {
                 arrival.named_at.get_or_insert(now);
             } else {
                 arrival.exports_without_names += 1;
+                arrival.lacked = lacks;
             }
         }
     }
@@ -65,8 +73,12 @@ impl Arrivals {
         if let Some(most) = delays.last() {
             let median = delays[delays.len() / 2];
             println!(
-                "  received  {median:.2} s after first use at the median, {most:.2} at the most"
+                "  received  {median:.2} s after its start at the median, {most:.2} at the most"
             );
+        }
+        let lacked = BTreeSet::from_iter(arrivals.values().flat_map(|it| &it.lacked));
+        if !lacked.is_empty() {
+            println!("  late      {lacked:?}");
         }
         later + never == 0
     }

@@ -19,7 +19,7 @@ const REPLICAS: usize = 64;
 /// Pods start side by side, since joining a cgroup alone can take 20 ms.
 const LANES: usize = 50;
 
-/// A container's id, and when it first held its GPU.
+/// A container's id, and when its process was started.
 pub type Use = (String, Instant);
 
 /// Returns the uses in order.
@@ -67,10 +67,10 @@ fn run_lane(
         stage.admit(&pod);
         // The simulator could not keep up if all held their GPUs throughout.
         let cgroup = pod.cgroup(Runtime::Containerd);
+        uses.push((pod.id().to_owned(), Instant::now()));
         let process = stage.hold_with(&cgroup, n % PODS % GPUS, 0.2, |it| {
             it.args(["--for", "150ms"])
         });
-        uses.push((pod.id().to_owned(), Instant::now()));
         process.wait();
         present.push_back(pod);
     }
