@@ -27,12 +27,14 @@ const UNBILLED: &str = "gpuledger.device.unbilled.time";
 const IDLE_FOR: &str = "gpuledger.workload.idle.duration";
 const GIVEN: &str = "$NVIDIA_VISIBLE_DEVICES";
 
+/// Until its container exists, a pod is a workload of its own.
+const CONTAINER: (&str, &str) = ("gpuledger.workload.kind", "container");
 // The kubelet adds the node's name to a static pod's.
-const TRAINER: Wanted = &[("k8s.pod.name", "trainer-guest")];
-const NOTEBOOK: Wanted = &[("k8s.pod.name", "notebook-guest")];
-const QUARTER: Wanted = &[("k8s.pod.name", "quarter-guest")];
-const HALF: Wanted = &[("k8s.pod.name", "half-guest")];
-const INTRUDER: Wanted = &[("k8s.pod.name", "intruder-guest")];
+const TRAINER: Wanted = &[("k8s.pod.name", "trainer-guest"), CONTAINER];
+const NOTEBOOK: Wanted = &[("k8s.pod.name", "notebook-guest"), CONTAINER];
+const QUARTER: Wanted = &[("k8s.pod.name", "quarter-guest"), CONTAINER];
+const HALF: Wanted = &[("k8s.pod.name", "half-guest"), CONTAINER];
+const INTRUDER: Wanted = &[("k8s.pod.name", "intruder-guest"), CONTAINER];
 
 /// The cards' UUIDs, by what the kubelet did with them.
 struct Cards {
@@ -105,21 +107,15 @@ fn start_pods(node: &Node) -> Cards {
     }
 }
 
-/// Until its container exists, a pod is a workload of its own.
-fn container_of(pod: Wanted<'_>) -> [(&str, &str); 2] {
-    [pod[0], ("gpuledger.workload.kind", "container")]
-}
-
 fn on(uuid: &str) -> [(&str, &str); 1] {
     [("hw.id", uuid)]
 }
 
 fn shares_follow_assignments(agent: &Agent, cards: &Cards) {
     until(agent, "each pod's container to be assigned", |telemetry| {
-        [TRAINER, NOTEBOOK, QUARTER, HALF].iter().all(|pod| {
-            let container = container_of(pod);
-            telemetry.judges(&container, "assigned")
-        })
+        [TRAINER, NOTEBOOK, QUARTER, HALF]
+            .iter()
+            .all(|pod| telemetry.judges(pod, "assigned"))
     });
     let window = Window::of(agent, 11.0);
     for (pod, card, share, held, busy) in [
@@ -142,10 +138,9 @@ fn shares_follow_assignments(agent: &Agent, cards: &Cards) {
         window.assert_rate(HOST, UNBILLED, &on(card), rate);
     }
     for (pod, team) in [(TRAINER, "nlp"), (NOTEBOOK, "vision")] {
-        let container = container_of(pod);
-        window.after.assert_named(&container, IMAGE_NAMES);
+        window.after.assert_named(pod, IMAGE_NAMES);
         window.after.assert_named(
-            &container,
+            pod,
             &[
                 ("k8s.namespace.name", NAMESPACE),
                 ("k8s.container.name", "main"),
@@ -186,7 +181,11 @@ fn until_kubelet_is(agent: &Agent, up: f64) {
 fn a_deleted_pod_stops_paying(agent: &Agent, cards: &Cards) {
     delete_pod("half");
     until(agent, "the deleted pod to lose its replicas", |telemetry| {
-        !telemetry.judges(HALF, "assigned") && telemetry.judges(QUARTER, "assigned")
+        let any_of_half = &HALF[..1];
+        !telemetry.judges(any_of_half, "assigned")
+            && [TRAINER, NOTEBOOK, QUARTER]
+                .iter()
+                .all(|pod| telemetry.judges(pod, "assigned"))
     });
     let window = Window::of(agent, 5.0);
     window.assert_rate(HOST, UNBILLED, &on(&cards.sliced), 0.75);
@@ -221,16 +220,15 @@ fn only_the_intruder_was_accused_and_once(telemetry: &Telemetry, cards: &Cards) 
 /// A kubelet that has just started lists no pods for some seconds, though they run on.
 fn the_restart_interrupted_nothing(before: &Telemetry, all: &Telemetry) {
     let points = all.points.iter();
-    let idle = points
-        .filter(|point| point.name == IDLE_FOR && point.resource.has(&container_of(NOTEBOOK)));
+    let idle = points.filter(|point| point.name == IDLE_FOR && point.resource.has(NOTEBOOK));
     let idle = Vec::from_iter(idle.map(|point| point.value));
     let seconds = all.seconds() - before.seconds();
     assert!(
         idle.is_sorted() && idle.last() > Some(&seconds),
         "the notebook was idle for {idle:.0?}"
     );
-    for pod in [TRAINER, NOTEBOOK, QUARTER].map(container_of) {
-        let [from, to] = [before, all].map(|then| then.total(&pod, ASSIGNED, &[]).unwrap());
+    for pod in [TRAINER, NOTEBOOK, QUARTER] {
+        let [from, to] = [before, all].map(|then| then.total(pod, ASSIGNED, &[]).unwrap());
         assert_near(
             &format!("assigned time of {pod:?}"),
             Some(to - from),
