@@ -36,11 +36,13 @@ pub fn kubelet_logs(root: &Path, pod: &Pod) {
     }
 }
 
+/// It only moves them aside: freeing blocks can take 10 ms on a disk with `discard`.
 pub fn remove_kubelet_logs(root: &Path, pod: &Pod) {
-    for (link, _) in log_links(pod) {
-        fs::remove_file(root.join(link)).expect("the link is there");
+    let links = log_links(pod).map(|(link, _)| link);
+    for path in links.chain([log_directory(pod)]) {
+        let aside = root.join(super::random_id());
+        fs::rename(root.join(path), aside).expect("the logs are there");
     }
-    fs::remove_dir_all(root.join(log_directory(pod))).expect("the logs are there");
 }
 
 fn log_directory(pod: &Pod) -> String {
