@@ -265,3 +265,47 @@ fn a_job_inside_a_pod_keeps_both_identities() {
     window.assert_rate(&[("k8s.pod.name", "worker-3")], SHARE, &[], 1.0);
     telemetry.assert_nobody_is_accused();
 }
+
+#[test]
+fn a_process_without_the_jobs_variables_does_not_speak_for_the_job() {
+    let stage = Stage::with_gpus(1);
+    let mut agent = stage.launch().start();
+    // As slurmstepd does, where Slurm gathers GPU statistics.
+    let _gatherer = stage.hold(&format!("{SCOPE}/job_5/step_0/slurm"), 0, 0.0);
+    agent.until("the job", |seen| seen.knows(&job("5")));
+    assert_eq!(agent.telemetry().resource(&job("5")).get("user.id"), None);
+    let _task = stage.hold_with(&task("job_5"), 0, 0.0, |it| {
+        it.env("SLURM_JOB_ACCOUNT", "bio")
+    });
+    agent.until("its account", |seen| {
+        seen.knows(&[("slurm.account", "bio")])
+    });
+}
+
+#[test]
+fn a_job_whose_epilog_never_ran_gives_way_and_a_free_card_is_watched() {
+    let stage = Stage::with_gpus(2);
+    write_gres_conf(&stage);
+    prolog(&stage, "1", "0", &[]);
+    let mut agent = stage.launch().start();
+    agent.until("the first job", |seen| seen.judges(&job("1"), "assigned"));
+    prolog(&stage, "2", "0", &[]);
+    let _task = stage.hold(&task("job_2"), 0, 0.5);
+    let login = |uid| format!("user.slice/user-{uid}.slice/session-{uid}.scope");
+    let _logins = [
+        stage.hold(&login(1000), 0, 0.0),
+        stage.hold(&login(1001), 1, 0.0),
+    ];
+    let (owner, stranger) = (
+        [("systemd.unit", "session-1000.scope")],
+        [("user.id", "1001")],
+    );
+    agent.until("the first job's end, and the accusation", |seen| {
+        seen.usage().keys().any(|who| who.has(&job("1"))) && seen.judges(&stranger, "unassigned")
+    });
+    let window = agent.window(1.0);
+
+    assert_eq!(agent.finish().accusations().len(), 1);
+    window.assert_rate(&job("2"), SHARE, &[], 1.0);
+    assert!(window.after.judges(&owner, "unknown"));
+}

@@ -106,8 +106,10 @@ impl Resources {
             .as_ref()
             .filter(|_| workload.kind != Kind::SlurmJob)
             .map(|job| job.id());
+        let owner = workload.owner.map(|uid| format!("user-{uid}"));
         let parts = [
             Some(&*self.host["host.name"]),
+            owner.as_deref(),
             workload.pod_uid.as_deref(),
             job,
             Some(workload.kind.name()),

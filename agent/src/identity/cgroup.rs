@@ -87,6 +87,7 @@ struct Walk {
     slurm_job: Option<SlurmJob>,
     slurm_step: Option<String>,
     uid: Option<u32>,
+    owner: Option<u32>,
     /// How many containers, pods, jobs and steps were recognised.
     found: usize,
     depth: usize,
@@ -124,6 +125,13 @@ impl Walk {
             _ => None,
         };
         self.uid = self.uid.or(user.and_then(|uid| uid.parse().ok()));
+        if self.inner.is_none()
+            && above
+                .last()
+                .is_some_and(|parent| parent.starts_with("user@"))
+        {
+            self.owner = self.uid.filter(|&uid| uid != 0);
+        }
         if let Some(uid) = component::pod_uid(part) {
             self.pod_uid = Some(uid);
             self.found += 1;
@@ -131,7 +139,8 @@ impl Walk {
         if let Some(id) = component::container_id(above, part) {
             self.inner = Some((Kind::Container, id.to_owned()));
             self.found += 1;
-        } else if let Some(job) = component::slurm_job(above, part) {
+        } else if let Some(job) = component::slurm_job(above, part).filter(|_| self.owner.is_none())
+        {
             self.inner = Some((Kind::SlurmJob, job.id().to_owned()));
             self.slurm_job = Some(job);
             self.slurm_step = below.and_then(component::slurm_step).map(str::to_owned);
@@ -159,6 +168,7 @@ impl Walk {
     }
 
     fn into_identity(self) -> Identity {
+        let is_in_a_pod = self.pod_uid.is_some();
         let (kind, key) = self
             .inner
             .or(self.vm.map(|name| (Kind::Vm, name)))
@@ -170,6 +180,10 @@ impl Walk {
                 key: printable(&key),
                 pod_uid: self.pod_uid,
                 slurm_job: self.slurm_job,
+                // A unit's or a cgroup's key says whose it is already.
+                owner: self
+                    .owner
+                    .filter(|_| matches!(kind, Kind::Container | Kind::Vm) || is_in_a_pod),
             },
             slurm_step: self.slurm_step,
             uid: self.uid,

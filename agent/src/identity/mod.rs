@@ -29,6 +29,9 @@ pub struct Workload {
     pub key: String,
     pub pod_uid: Option<String>,
     pub slurm_job: Option<SlurmJob>,
+    /// The user whose systemd manager it is under, and who could so have given it any name.
+    #[serde(default)]
+    pub owner: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,7 +84,9 @@ impl Workload {
     /// Whether they are one, or parts of one pod or job.
     pub fn is_kin_of(&self, other: &Self) -> bool {
         self == other
-            || (self.pod_uid.is_some() && self.pod_uid == other.pod_uid)
+            || (self.pod_uid.is_some()
+                && self.pod_uid == other.pod_uid
+                && self.owner == other.owner)
             || (self.slurm_job.is_some()
                 && self.slurm_job == other.slurm_job
                 && self.pod_uid == other.pod_uid)

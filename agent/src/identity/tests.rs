@@ -193,3 +193,21 @@ proptest! {
         prop_assert!(!workload.key.contains(char::is_control));
     }
 }
+
+#[test]
+fn a_user_cannot_name_a_cgroup_into_someone_elses_workload() {
+    let of = |path: &str| identify(&parse_memberships(&format!("0::{path}")).unwrap()).workload;
+    let own = "/user.slice/user-1000.slice/user@1000.service";
+    let job = "/system.slice/slurmstepd.scope/job_4711/step_0";
+    let pod = format!(
+        "/kubepods/pod2c48913c-b29f-11e7-9350-020968147796/{}",
+        "ab".repeat(32)
+    );
+    for path in [job, &pod] {
+        let (real, imitation) = (of(path), of(&format!("{own}{path}")));
+        assert!(
+            !real.is_kin_of(&imitation) && imitation.slurm_job.is_none(),
+            "{imitation:?}"
+        );
+    }
+}

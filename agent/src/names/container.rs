@@ -1,6 +1,8 @@
 //! Names a container or a pod: first from files, which is quick, then from the runtimes.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
+
+use tokio::time::timeout;
 
 use super::{
     containerd, cri, docker, files,
@@ -11,6 +13,8 @@ use super::{
     worker::Node,
 };
 use crate::identity::{Identity, Kind, Workload};
+
+const HOME_WAIT: Duration = Duration::from_millis(200);
 
 /// Only such an id goes into a path or a request.
 pub fn is_id(key: &str) -> bool {
@@ -40,28 +44,42 @@ impl<'a> Lookup<'a> {
     }
 
     pub async fn read_files(&mut self, found: &mut Found) {
-        let (config, Identity { workload, uid, .. }) = (&self.node.config, self.identity);
+        let (config, workload) = (&self.node.config, &self.identity.workload);
         let root = &config.host_root;
-        if let Some(id) = self.id {
-            self.namespace = files::read_bundle(root, id, found);
+        // The host's runtimes have no containers under a user's manager, whatever those are called.
+        if workload.owner.is_none() {
+            if let Some(id) = self.id {
+                self.namespace = files::read_bundle(root, id, found);
+                if !found.is_named() {
+                    files::read_docker_store(config, id, found);
+                }
+            }
             if !found.is_named() {
-                files::read_docker_store(config, id, found);
+                files::read_logs(root, self.id, workload.pod_uid.as_deref(), found);
             }
         }
-        if !found.is_named() {
-            files::read_logs(root, self.id, workload.pod_uid.as_deref(), found);
+        let (Some(id), false, None) = (self.id, found.is_named(), &workload.pod_uid) else {
+            return;
+        };
+        let mut stored = workload
+            .owner
+            .is_none()
+            .then(|| files::read_podman_store(root, None, id))
+            .flatten();
+        // One home at a time, so that a dead network mount takes one thread and no more.
+        if let (None, Some(uid)) = (&stored, self.identity.uid)
+            && let Ok(Ok(turn)) =
+                timeout(HOME_WAIT, self.node.home_turn.clone().acquire_owned()).await
+        {
+            let (root, id) = (root.clone(), id.to_owned());
+            stored = self
+                .node
+                .off_thread(move || (files::read_podman_store(&root, Some(uid), &id), turn).0)
+                .await;
         }
-        if let (Some(id), false, None) = (self.id, found.is_named(), &workload.pod_uid) {
-            let (root, id, uid) = (root.clone(), id.to_owned(), *uid);
-            let read = move || {
-                // root may run its own Podman from any user's session.
-                files::read_podman_store(&root, None, &id)
-                    .or_else(|| files::read_podman_store(&root, Some(uid?), &id))
-            };
-            if let Some([name, image]) = self.node.off_thread(read).await {
-                found.names.add(CONTAINER, &name);
-                found.add_image(&image);
-            }
+        if let Some([name, image]) = stored {
+            found.names.add(CONTAINER, &name);
+            found.add_image(&image);
         }
     }
 
@@ -81,6 +99,7 @@ impl<'a> Lookup<'a> {
             .flat_map(|uid| sockets.of_user(uid));
         let all: Vec<Rc<Socket>> = order
             .iter()
+            .filter(|_| self.identity.workload.owner.is_none())
             .flat_map(|&api| sockets.of(api))
             .chain(users)
             .collect();

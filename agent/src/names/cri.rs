@@ -192,6 +192,17 @@ pub async fn container_by_id(socket: &Socket, id: &str) -> Outcome<Container> {
     container(socket, by_id(id), |container| container.id == id).await
 }
 
+/// Docker's containerd may have the socket, and no CRI.
+pub async fn is_served(socket: &Socket) -> bool {
+    let request = ListRequest {
+        filter: Some(by_id(&"0".repeat(64))),
+    };
+    !matches!(
+        call::<Sandboxes>(socket, "ListPodSandbox", request).await,
+        Ok(None)
+    )
+}
+
 /// The pod's newest sandbox, and the newest container of that name in that pod.
 pub async fn by_names(
     socket: &Socket,

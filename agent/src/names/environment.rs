@@ -66,6 +66,10 @@ impl Variables {
         self.0.get(name).map(String::as_str)
     }
 
+    pub fn is_of_slurm(&self) -> bool {
+        self.0.keys().any(|name| name.starts_with("SLURM_JOB_"))
+    }
+
     pub fn run(&self) -> Names {
         let mut names = Names::default();
         for (variable, key) in RUN {

@@ -5,6 +5,7 @@ use std::{
     io::{BufReader, Read},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
+    time::SystemTime,
 };
 
 use serde::{Deserialize, de::DeserializeOwned};
@@ -22,7 +23,9 @@ const MAX_FILE_BYTES: u64 = 8 << 20;
 const SHORTEST_ID: usize = 8;
 const CONTAINER_LOGS: &str = "var/log/containers";
 const POD_LOGS: &str = "var/log/pods";
-const PODMAN_STORE: &str = "containers/storage/overlay-containers/containers.json";
+const PODMAN_STORE: &str = "containers/storage/overlay-containers";
+/// The second has those that were run with `--rm`.
+const PODMAN_LISTS: [&str; 2] = ["containers.json", "volatile-containers.json"];
 
 /// With `owner`, the path is that user's to shape, so nothing but a plain file of theirs is read.
 fn json<T: DeserializeOwned>(path: &Path, owner: Option<u32>) -> Option<T> {
@@ -128,17 +131,12 @@ pub fn find_in_logs(
     root: &Path,
     wanted @ [namespace, pod, _]: [&str; 3],
 ) -> Option<(String, Option<String>)> {
-    let made = |directory: &str, name: &String| {
-        fs::symlink_metadata(root.join(directory).join(name))
-            .and_then(|file| file.modified())
-            .ok()
-    };
     let is_its = |name: &String| {
         parse_pod_directory(name).is_some_and(|found| found[..2] == [namespace, pod])
     };
     let directory = names(root.join(POD_LOGS))
         .filter(is_its)
-        .max_by_key(|name| made(POD_LOGS, name))?;
+        .max_by_key(|name| made(&root.join(POD_LOGS).join(name)))?;
     let links = names(root.join(CONTAINER_LOGS)).filter(|name| {
         // The link may be that of an earlier pod of the same name.
         let leads_elsewhere =
@@ -146,7 +144,7 @@ pub fn find_in_logs(
         parse_link(name).is_some_and(|(names, _)| names == wanted)
             && !fs::read_link(root.join(CONTAINER_LOGS).join(name)).is_ok_and(leads_elsewhere)
     });
-    let link = links.max_by_key(|name| made(CONTAINER_LOGS, name));
+    let link = links.max_by_key(|name| made(&root.join(CONTAINER_LOGS).join(name)));
     let id = link
         .as_deref()
         .and_then(parse_link)
@@ -157,12 +155,37 @@ pub fn find_in_logs(
     ))
 }
 
+/// The uids of pods for whose name there is a newer pod.
+pub fn replaced_pods(root: &Path) -> Vec<String> {
+    let mut directories: Vec<_> = names(root.join(POD_LOGS)).collect();
+    directories.sort_unstable();
+    let pods: Vec<_> = directories
+        .iter()
+        .filter_map(|name| Some((parse_pod_directory(name)?, name)))
+        .collect();
+    let namesakes = pods
+        .chunk_by(|(a, _), (b, _)| a[..2] == b[..2])
+        .filter(|namesakes| namesakes.len() > 1);
+    let replaced = namesakes.flat_map(|namesakes| {
+        let newest = namesakes
+            .iter()
+            .max_by_key(|(_, name)| made(&root.join(POD_LOGS).join(name)));
+        namesakes.iter().filter(move |pod| Some(*pod) != newest)
+    });
+    replaced.map(|([.., uid], _)| (*uid).to_owned()).collect()
+}
+
+fn made(path: &Path) -> Option<SystemTime> {
+    let file = fs::symlink_metadata(path).ok()?;
+    file.created().or_else(|_| file.modified()).ok()
+}
+
 pub fn read_docker_store(config: &Config, id: &str, found: &mut Found) {
     let directory = config.host_root.join("var/lib/docker/containers").join(id);
     if let Some(mut container) = json::<docker::Container>(&directory.join("config.v2.json"), None)
     {
         container.host_config = json(&directory.join("hostconfig.json"), None);
-        found.add_docker(config, container);
+        found.add_docker(config, container, false);
     }
 }
 
@@ -184,10 +207,12 @@ pub fn read_podman_store(root: &Path, user: Option<u32>, id: &str) -> Option<[St
             .join(".local/share"),
         None => root.join("var/lib"),
     };
-    let all: Vec<Stored> = json(&data.join(PODMAN_STORE), user)?;
+    let lists = PODMAN_LISTS
+        .iter()
+        .filter_map(|list| json::<Vec<Stored>>(&data.join(PODMAN_STORE).join(list), user));
     let Stored {
         names, metadata, ..
-    } = all.into_iter().find(|stored| stored.id == id)?;
+    } = lists.flatten().find(|stored| stored.id == id)?;
     let metadata: serde_json::Value = serde_json::from_str(&metadata).unwrap_or_default();
     Some([
         names.into_iter().next()?,
@@ -196,4 +221,20 @@ pub fn read_podman_store(root: &Path, user: Option<u32>, id: &str) -> Option<[St
             .unwrap_or_default()
             .to_owned(),
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_pods_with_one_name_the_older_is_replaced() {
+        let host = tempfile::tempdir().unwrap();
+        for name in ["ml_train-0_zzz", "ml_train-1_kept", "ml_train-0_aaa"] {
+            fs::create_dir_all(host.path().join(POD_LOGS).join(name)).unwrap();
+            // Files are stamped by the kernel's tick.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        assert_eq!(replaced_pods(host.path()), ["zzz"]);
+    }
 }

@@ -11,7 +11,7 @@ use super::keys::*;
 use crate::{
     config::{Config, TeamSource},
     identity::{Kind, Workload},
-    observation::Names,
+    observation::{Names, UNVERIFIED},
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -96,7 +96,7 @@ impl Found {
             );
             unverified.extend(is_unverified.then_some(TEAM));
         }
-        names.add("gpuledger.unverified", &unverified.join(","));
+        names.add(UNVERIFIED, &unverified.join(","));
         names
     }
 

@@ -81,7 +81,7 @@ impl Namer {
         let status = Arc::<Status>::default();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .max_blocking_threads(3)
+            .max_blocking_threads(4)
             .build();
         let (runtime, shared) = (
             runtime.context("cannot start the runtime for lookups")?,

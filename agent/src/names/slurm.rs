@@ -4,6 +4,7 @@
 use std::{
     fs::File,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use super::{
@@ -49,7 +50,10 @@ const MAX_TASKS_TRIED: usize = 8;
 pub struct Job {
     pub number: Option<String>,
     pub prolog: Option<Variables>,
-    pub task: Option<Inside>,
+    pub allocated_at: Option<SystemTime>,
+    /// The environment of one of its processes.
+    pub task: Option<Variables>,
+    pub task_uid: Option<u32>,
 }
 
 pub fn is_number(text: &str) -> bool {
@@ -57,6 +61,13 @@ pub fn is_number(text: &str) -> bool {
 }
 
 impl Job {
+    /// slurmstepd is in the job's cgroup too, as root and without the job's variables.
+    pub fn consider(&mut self, Inside { variables, uid }: Inside) {
+        let is_a_task = variables.is_of_slurm();
+        self.task_uid = self.task_uid.or(uid.filter(|&uid| is_a_task || uid != 0));
+        self.task = self.task.take().or(is_a_task.then_some(variables));
+    }
+
     /// Adds what is not known yet. `directory` is its cgroup. A job in a pod is of a cluster
     /// whose prolog, if any, writes elsewhere.
     pub async fn look_up(
@@ -79,19 +90,26 @@ impl Job {
             .filter(|number| self.prolog.is_none() && !is_in_a_pod && is_number(number))
         {
             let running = node.config.host_root.join(PROLOG_DIRECTORY).join(number);
-            self.prolog = File::open(&running)
+            let file = File::open(&running)
                 .or_else(|_| File::open(running.with_extension("ended")))
-                .ok()
-                .map(Variables::parse);
+                .ok();
+            self.allocated_at = file
+                .as_ref()
+                .and_then(|file| file.metadata().ok()?.modified().ok());
+            self.prolog = file.map(Variables::parse);
         }
         if let (None, Some(directory), true) = (&self.task, directory, node.config.environments) {
-            self.task = node.off_thread(move || any_task(&directory)).await;
+            node.off_thread(move || any_task(&directory))
+                .await
+                .into_iter()
+                .for_each(|task| self.consider(task));
         }
     }
 
-    pub fn describe(&self, host_root: &Path, cgroup_uid: Option<u32>, found: &mut Found) {
+    /// `users` is the root whose `etc/passwd` has its user.
+    pub fn describe(&self, users: Option<&Path>, cgroup_uid: Option<u32>, found: &mut Found) {
         let from_prolog = |name| self.prolog.as_ref()?.get(name);
-        let from_task = |name| self.task.as_ref()?.variables.get(name);
+        let from_task = |name| self.task.as_ref()?.get(name);
         if let Some(number) = &self.number {
             found.names.add(SLURM_JOB, number);
             found.names.add(JOB, &format!("slurm/{number}"));
@@ -104,8 +122,9 @@ impl Job {
         let uid = from_prolog("SLURM_JOB_UID")
             .and_then(|uid| uid.parse().ok())
             .or(cgroup_uid);
-        if let Some(uid) = uid.or(self.task.as_ref().and_then(|task| task.uid)) {
-            found.add_user(host_root, uid);
+        if let Some(uid) = uid.or(self.task_uid) {
+            found.names.add(USER_ID, &uid.to_string());
+            users.into_iter().for_each(|root| found.add_user(root, uid));
         }
         for (key, variable) in OF_THE_PAYER.into_iter().chain(OTHERS) {
             if let Some(value) = from_task(variable).filter(|_| !found.names.has(key)) {
@@ -165,5 +184,5 @@ fn any_task(job: &Path) -> Option<Inside> {
     let mut read = tasks
         .into_iter()
         .filter_map(|pid| environment::read(pid, None, true));
-    read.find(|task| task.variables.get("SLURM_JOB_ID").is_some())
+    read.find(|task| task.variables.is_of_slurm())
 }

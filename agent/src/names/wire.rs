@@ -2,7 +2,15 @@
 //!
 //! A reply may hold secrets, in an error's text too, so a failure is only ever one of a few words.
 
-use std::path::Path;
+use std::{
+    fs::File,
+    io::ErrorKind,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
+    path::Path,
+};
 
 use bytes::{Buf, BufMut, Bytes};
 use http::{Request, StatusCode, header};
@@ -15,6 +23,8 @@ use tokio::net::UnixStream;
 use tonic::Code;
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
+/// Any user can run a socket of their own, and it describes only one container.
+const MAX_USERS_REPLY_BYTES: usize = 512 << 10;
 /// Whether it is compressed, and its length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
@@ -40,12 +50,30 @@ impl Failure {
 /// `None` if the server has no such thing, or no such method.
 pub type Outcome<T> = Result<Option<T>, Failure>;
 
-async fn connect(path: &Path) -> Result<TokioIo<UnixStream>, Failure> {
-    UnixStream::connect(path)
+/// With `owner`, the path is that user's to change at any moment. So the file is held while it is
+/// checked, and connected to through its descriptor.
+async fn connect(path: &Path, owner: Option<u32>) -> Result<TokioIo<UnixStream>, Failure> {
+    let connected = async {
+        let Some(uid) = owner else {
+            return UnixStream::connect(path).await;
+        };
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+            .open(path)?;
+        if !file
+            .metadata()
+            .is_ok_and(|file| file.file_type().is_socket() && file.uid() == uid)
+        {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd())).await
+    };
+    connected
         .await
         .map(TokioIo::new)
         .map_err(|error| match error.kind() {
-            std::io::ErrorKind::PermissionDenied => Failure::Refused,
+            ErrorKind::PermissionDenied => Failure::Refused,
             _ => Failure::Unreachable,
         })
 }
@@ -59,8 +87,8 @@ async fn beside<T>(connection: impl Future, exchange: impl Future<Output = T>) -
     }
 }
 
-async fn collect(body: Incoming) -> Result<Collected<Bytes>, Failure> {
-    Limited::new(body, MAX_REPLY_BYTES)
+async fn collect(body: Incoming, most: usize) -> Result<Collected<Bytes>, Failure> {
+    Limited::new(body, most)
         .collect()
         .await
         .or(Err(Failure::Nonsense))
@@ -85,7 +113,7 @@ pub async fn grpc<T: Message + Default>(
     let Ok(request) = request.body(Full::new(Bytes::from(body))) else {
         return Ok(None);
     };
-    let handshake = conn::http2::handshake(TokioExecutor::new(), connect(path).await?);
+    let handshake = conn::http2::handshake(TokioExecutor::new(), connect(path, None).await?);
     let (mut sender, connection) = handshake.await.or(Err(Failure::Nonsense))?;
     beside(connection, async {
         let (head, body) = sender
@@ -93,7 +121,7 @@ pub async fn grpc<T: Message + Default>(
             .await
             .or(Err(Failure::Nonsense))?
             .into_parts();
-        let body = collect(body).await?;
+        let body = collect(body, MAX_REPLY_BYTES).await?;
         let status = body.trailers().unwrap_or(&head.headers).get("grpc-status");
         match Code::from_bytes(status.ok_or(Failure::Nonsense)?.as_bytes()) {
             Code::Ok => {}
@@ -112,14 +140,18 @@ pub async fn grpc<T: Message + Default>(
     .await
 }
 
-pub async fn json<T: DeserializeOwned>(path: &Path, target: &str) -> Outcome<T> {
+pub async fn json<T: DeserializeOwned>(
+    path: &Path,
+    owner: Option<u32>,
+    target: &str,
+) -> Outcome<T> {
     let Ok(request) = Request::get(target)
         .header(header::HOST, "localhost")
         .body(Full::<Bytes>::default())
     else {
         return Ok(None);
     };
-    let (mut sender, connection) = conn::http1::handshake(connect(path).await?)
+    let (mut sender, connection) = conn::http1::handshake(connect(path, owner).await?)
         .await
         .or(Err(Failure::Nonsense))?;
     beside(connection, async {
@@ -132,7 +164,12 @@ pub async fn json<T: DeserializeOwned>(path: &Path, target: &str) -> Outcome<T> 
             StatusCode::NOT_FOUND => return Ok(None),
             _ => return Err(Failure::Refused),
         }
-        let body = collect(response.into_body()).await?.to_bytes();
+        let body = collect(
+            response.into_body(),
+            owner.map_or(MAX_REPLY_BYTES, |_| MAX_USERS_REPLY_BYTES),
+        )
+        .await?
+        .to_bytes();
         serde_json::from_slice(&body)
             .map(Some)
             .or(Err(Failure::Nonsense))

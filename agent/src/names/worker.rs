@@ -54,6 +54,7 @@ pub struct Node {
     replies: mpsc::Sender<Reply>,
     status: Arc<Status>,
     off_thread: Arc<Semaphore>,
+    pub home_turn: Arc<Semaphore>,
 }
 
 /// A workload that has processes which use the driver, or had them lately.
@@ -87,6 +88,7 @@ pub async fn serve(
         replies,
         status,
         off_thread: Arc::new(Semaphore::new(MAX_OFF_THREAD)),
+        home_turn: Arc::new(Semaphore::new(1)),
     });
     assign::start(&node, cards);
     let turns = Arc::new(Semaphore::new(MAX_LOOKUPS));
@@ -120,11 +122,22 @@ pub async fn serve(
             .and_then(|identity| node.join(id, identity));
         let node = node.clone();
         spawn_local(async move {
-            let inside = node.read_process(id, at).await;
-            if let Some(identity) = identity {
-                if let Some(found) = found {
-                    node.look_up(&identity, id, inside, found, at).await;
+            let inside = node.read_process(id, at);
+            match (&identity, found) {
+                (Some(identity), Some(found)) if identity.workload.slurm_job.is_some() => {
+                    node.look_up(identity, id, inside.await, found, at).await;
                 }
+                // Only a job's names depend on the process, whose memory may be locked.
+                (Some(identity), Some(found)) => {
+                    let named = async {
+                        node.look_up(identity, id, None, found, at).await;
+                        node.tell_names(&identity.workload, at, None).await;
+                    };
+                    tokio::join!(inside, named);
+                }
+                _ => drop(inside.await),
+            }
+            if let Some(identity) = identity {
                 node.tell_names(&identity.workload, at, Some(id)).await;
             }
             drop(turn);
@@ -325,14 +338,16 @@ impl Node {
                 .get(workload)
                 .and_then(|watched| watched.job.clone());
             let job = job.insert(known.unwrap_or_default());
-            job.task = job.task.take().or(inside);
+            inside.into_iter().for_each(|inside| job.consider(inside));
             let own = processes::memberships(id)
                 .and_then(|memberships| self.cgroups.job_directory(slurm_job, &memberships));
             let directory =
                 own.or_else(|| assign::job_directories(&config.host_root).remove(slurm_job));
             job.look_up(self, slurm_job, workload.pod_uid.is_some(), directory)
                 .await;
-            job.describe(&config.host_root, identity.uid, &mut found);
+            // A pod's users are not the host's.
+            let users = Some(&*config.host_root).filter(|_| workload.pod_uid.is_none());
+            job.describe(users, identity.uid, &mut found);
         } else if let Some(uid) = identity.uid {
             found.add_user(&config.host_root, uid);
         }
@@ -357,8 +372,10 @@ impl Node {
         }
         let is_news = self.keep(workload, found.finish(config, workload, true));
         if let Some(watched) = self.watched.borrow_mut().get_mut(workload) {
-            let is_complete =
-                found.is_complete && job.as_ref().is_none_or(|job| job.number.is_some());
+            let is_complete = found.is_complete
+                && job.as_ref().is_none_or(|job| {
+                    job.number.is_some() && (job.task.is_some() || !config.environments)
+                });
             watched.is_looked_up = !found.has_failed;
             watched.retry.failed(clock::now());
             (watched.job, watched.unfinished, watched.is_complete) =

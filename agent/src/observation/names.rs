@@ -11,6 +11,9 @@ use crate::identity::{Workload, printable};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Names(Vec<(Cow<'static, str>, Box<str>)>);
 
+/// A comma-separated list, and the one value that may grow.
+pub const UNVERIFIED: &str = "gpuledger.unverified";
+
 impl Names {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.iter()
@@ -32,6 +35,21 @@ impl Names {
 
     pub fn add_from(&mut self, other: &Self, is_wanted: impl Fn(&str) -> bool) {
         for (key, value) in other.0.iter().filter(|(key, _)| is_wanted(key)) {
+            if let Some((_, known)) = self
+                .0
+                .iter_mut()
+                .find(|(name, _)| name == key && key == UNVERIFIED)
+            {
+                let more = value
+                    .split(',')
+                    .filter(|item| known.split(',').all(|listed| listed != *item));
+                *known = [&**known]
+                    .into_iter()
+                    .chain(more)
+                    .collect::<Vec<_>>()
+                    .join(",")
+                    .into();
+            }
             self.add(key.clone(), value);
         }
         self.0.shrink_to_fit();
@@ -95,4 +113,26 @@ pub struct Grant {
     pub instance: Option<Uuid>,
     /// Of the card or the instance.
     pub millionths: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_list_of_what_is_unverified_grows() {
+        let names = |value| {
+            Names(
+                [UNVERIFIED, "other"]
+                    .map(|key| (key.into(), Box::from(value)))
+                    .into(),
+            )
+        };
+        let mut known = names("a,b");
+        known.add_from(&names("b,c"), |_| true);
+        assert_eq!(
+            [known.get(UNVERIFIED), known.get("other")],
+            [Some("a,b,c"), Some("a,b")]
+        );
+    }
 }

@@ -52,6 +52,7 @@ fn workload(name: &str) -> Workload {
         key: name.to_owned(),
         pod_uid: None,
         slurm_job: None,
+        owner: None,
     }
 }
 

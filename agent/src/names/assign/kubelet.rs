@@ -2,10 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    rc::Rc,
     time::Duration,
 };
 
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    task::{JoinHandle, spawn_local},
+    time::{Instant, timeout_at},
+};
 
 use super::{
     Card, Named, Target,
@@ -18,6 +22,7 @@ use crate::{
     clock,
     identity::{Kind, Workload},
     names::{
+        files,
         keys::*,
         socket::{Api, Socket},
         worker::Node,
@@ -28,8 +33,10 @@ use crate::{
 /// Pods run on while the kubelet is away, but not for ever.
 const ANSWER_LIFE: Duration = Duration::from_secs(600);
 const CAPACITY_PERIOD: Duration = Duration::from_secs(20);
-/// For all the runtime's answers in one round. Those that miss it are first in the next.
+/// How long a round waits for the runtime. What it says later counts in a later round.
 const CHECK_TIME: Duration = Duration::from_millis(700);
+/// At a time, which leaves the runtime room for other lookups.
+const MAX_CHECKS: usize = 16;
 const MAX_ASSIGNEES: usize = 4096;
 const DRA_DRIVER: &str = "gpu.nvidia.com";
 
@@ -39,6 +46,7 @@ pub struct Kubelet {
     capacity: Vec<Devices>,
     capacity_read: Option<Moment>,
     assignees: BTreeMap<Address, Assignee>,
+    checks: BTreeMap<Address, JoinHandle<Assignee>>,
 }
 
 /// One container's GPUs.
@@ -109,7 +117,7 @@ fn address(pod: &Pod, container: &Container) -> Address {
 }
 
 impl Kubelet {
-    pub async fn ask(&mut self, node: &Node, cards: &[Card]) -> Option<Named> {
+    pub async fn ask(&mut self, node: &Rc<Node>, cards: &[Card]) -> Option<Named> {
         let asked_at = clock::now();
         let sockets = node.sockets.of(Api::Kubelet);
         for socket in &sockets {
@@ -133,7 +141,7 @@ impl Kubelet {
 
     async fn answer(
         &mut self,
-        node: &Node,
+        node: &Rc<Node>,
         socket: &Socket,
         cards: &[Card],
         pods: &[Pod],
@@ -158,7 +166,8 @@ impl Kubelet {
         {
             (self.capacity, self.capacity_read) = (capacity.unwrap_or_default(), Some(asked_at));
         }
-        self.find_assignees(node, &given).await;
+        let users = users(node);
+        self.find_assignees(node, &given, &users).await;
 
         let mut answer = Answer::empty(Scheduler::Kubernetes, asked_at);
         let mut replicas: BTreeMap<Target, u32> = BTreeMap::new();
@@ -172,7 +181,6 @@ impl Kubelet {
             }
         }
 
-        let users = users(node);
         let with_cgroups = (!given.is_empty())
             .then(|| pods::with_cgroups(&node.config.host_root))
             .flatten();
@@ -222,13 +230,18 @@ impl Kubelet {
                 .filter_map(|(pod, container)| users.get_key_value(&address(pod, container)));
             let sure = listed.filter(|(address, _)| !unsure.contains(&address[..2]));
             answer.members = sure.map(|(_, workload)| workload.clone()).collect();
-            answer.outsiders = outsiders(node);
+            answer.outsiders = outsiders(node, &[]);
         }
         answer.managed = managed.into_iter().collect();
         (answer, names)
     }
 
-    async fn find_assignees(&mut self, node: &Node, given: &[(Address, Given)]) {
+    async fn find_assignees(
+        &mut self,
+        node: &Rc<Node>,
+        given: &[(Address, Given)],
+        users: &BTreeMap<Address, Workload>,
+    ) {
         let mut before = std::mem::take(&mut self.assignees);
         for (address, _) in given {
             let assignee = before
@@ -236,24 +249,44 @@ impl Kubelet {
                 .unwrap_or_else(|| Assignee::new(node, address));
             self.assignees.entry(address.clone()).or_insert(assignee);
         }
-        let users = users(node);
+        let mut due: Vec<_> = given
+            .iter()
+            .filter_map(|(address, one)| {
+                let (assignee, user) = (self.assignees.get_mut(address)?, users.get(address));
+                user.into_iter().for_each(|user| assignee.adopt(user));
+                // A container that uses the driver is plainly there, and has a lookup of its own.
+                let is_due = (one.has_hami && assignee.hami.is_none())
+                    || (user.is_none() && assignee.is_due());
+                (is_due && !self.checks.contains_key(address))
+                    .then(|| (address.clone(), assignee.clone()))
+            })
+            .collect();
+        due.sort_by_key(|(_, assignee)| std::cmp::Reverse(assignee.tried));
+
         let deadline = Instant::now() + CHECK_TIME;
-        for (address, one) in given {
-            let Some(assignee) = self.assignees.get_mut(address) else {
-                continue;
-            };
-            let user = users.get(address);
-            if let Some(user) = user {
-                assignee.adopt(user);
-            }
-            // A container that uses the driver is plainly there, and has a lookup of its own.
-            let lacks_annotation = one.has_hami && assignee.hami.is_none();
-            if (lacks_annotation || (user.is_none() && assignee.is_due()))
-                && timeout_at(deadline, assignee.check(node, address))
-                    .await
-                    .is_err()
+        loop {
+            while self.checks.len() < MAX_CHECKS
+                && let Some((address, mut assignee)) = due.pop()
             {
-                break;
+                let (node, its) = (node.clone(), address.clone());
+                let check = async move {
+                    assignee.check(&node, &its).await;
+                    assignee
+                };
+                self.checks.insert(address, spawn_local(check));
+            }
+            for (address, mut check) in std::mem::take(&mut self.checks) {
+                match (
+                    timeout_at(deadline, &mut check).await,
+                    self.assignees.get_mut(&address),
+                ) {
+                    (Ok(Ok(checked)), Some(assignee)) => *assignee = checked,
+                    (Ok(_), _) => {}
+                    (Err(_), _) => drop(self.checks.insert(address, check)),
+                }
+            }
+            if due.is_empty() || Instant::now() >= deadline {
+                return;
             }
         }
     }
@@ -261,11 +294,22 @@ impl Kubelet {
 
 /// The containers that use the driver now, by their names. Of two with one name, the later.
 fn users(node: &Node) -> BTreeMap<Address, Workload> {
+    // A pod that was deleted by force may run on, while the kubelet speaks of its successor.
+    let replaced = files::replaced_pods(&node.config.host_root);
     let all = node.watched.borrow();
     let mut present: Vec<_> = all
         .values()
         .filter(|watched| {
-            watched.processes > 0 && watched.identity.workload.kind == Kind::Container
+            let Workload {
+                kind,
+                owner,
+                pod_uid,
+                ..
+            } = &watched.identity.workload;
+            watched.processes > 0
+                && *kind == Kind::Container
+                && owner.is_none()
+                && pod_uid.as_ref().is_none_or(|uid| !replaced.contains(uid))
         })
         .collect();
     present.sort_by_key(|watched| watched.latest.start_ticks);

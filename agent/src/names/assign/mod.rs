@@ -1,6 +1,7 @@
 //! Asks the schedulers which GPUs they have given to whom.
 
 mod devices;
+mod gres;
 mod kubelet;
 mod pod_resources;
 mod pods;
@@ -84,7 +85,7 @@ pub fn start(node: &Rc<Node>, cards: watch::Receiver<Option<Vec<Card>>>) {
 async fn keep_asking(
     node: Rc<Node>,
     mut cards: watch::Receiver<Option<Vec<Card>>>,
-    mut ask: impl AsyncFnMut(&Node, &[Card]) -> Option<Named>,
+    mut ask: impl AsyncFnMut(&Rc<Node>, &[Card]) -> Option<Named>,
 ) {
     while !matches!(timeout(PERIOD, cards.changed()).await, Ok(Err(_))) {
         let Some(cards) = cards.borrow_and_update().clone() else {
@@ -104,12 +105,16 @@ async fn keep_asking(
     }
 }
 
-/// The workloads that use the driver and are neither in a pod nor in a job.
-fn outsiders(node: &Node) -> Vec<Workload> {
+/// The workloads that use the driver and are neither in a pod nor in a job, nor of those users.
+fn outsiders(node: &Node, but_those_of: &[u32]) -> Vec<Workload> {
     let all = node.watched.borrow();
     let outside = all.iter().filter(|(workload, watched)| {
         // One whose lookup is under way may yet turn out to be a pod's.
-        workload.pod_uid.is_none()
+        (workload.pod_uid.is_none() || workload.owner.is_some())
+            && watched
+                .identity
+                .uid
+                .is_none_or(|uid| !but_those_of.contains(&uid))
             && workload.slurm_job.is_none()
             && watched.is_looked_up
             && !watched.names.has(super::keys::POD)

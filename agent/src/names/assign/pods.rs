@@ -33,6 +33,7 @@ pub struct Assignee {
     pub has_stopped: bool,
     is_complete: bool,
     checked: Option<Moment>,
+    pub tried: Moment,
 }
 
 impl Assignee {
@@ -45,6 +46,7 @@ impl Assignee {
             has_stopped: false,
             is_complete: false,
             checked: None,
+            tried: Moment(0),
         };
         assignee.read_logs(node, address);
         assignee.names = Arc::new(known(address).finish(&node.config, &assignee.workload, false));
@@ -87,7 +89,7 @@ impl Assignee {
     }
 
     pub async fn check(&mut self, node: &Node, address: &Address) {
-        let (mut is_found, mut has_failed) = (false, false);
+        let (mut is_found, mut has_failed, mut has_cri) = (false, false, false);
         for socket in node.sockets.of(Api::Cri) {
             match cri::by_names(&socket, address.each_ref().map(String::as_str)).await {
                 Ok(Some((mut sandbox, container))) => {
@@ -100,8 +102,8 @@ impl Assignee {
                     is_found = true;
                     break;
                 }
-                Ok(None) => {}
-                Err(_) => has_failed = true,
+                Ok(None) => has_cri |= cri::is_served(&socket).await,
+                Err(_) => (has_failed, has_cri) = (true, true),
             }
         }
         // While the runtime is away, what it last said is better than the logs.
@@ -116,16 +118,18 @@ impl Assignee {
                 uid: None,
             };
             let mut found = known(address);
-            // Until its sandbox is there, its labels are still to come.
-            found.has_failed = !node.sockets.of(Api::Cri).is_empty();
+
             if let Some(mut lookup) = Lookup::new(node, &identity) {
                 lookup.read_files(&mut found).await;
                 lookup.ask_runtimes(&mut found).await;
             }
+            // Until its sandbox is there, its labels are still to come.
+            found.has_failed |= !is_found && has_cri;
             self.names = Arc::new(found.finish(&node.config, &self.workload, true));
             self.is_complete = found.is_complete;
         }
-        self.checked = Some(clock::now()).filter(|_| !has_failed);
+        self.tried = clock::now();
+        self.checked = Some(self.tried).filter(|_| !has_failed);
     }
 }
 
@@ -148,6 +152,7 @@ fn workload(address: &Address, pod_uid: Option<String>, id: Option<String>) -> W
         key,
         pod_uid: pod_uid.map(|uid| printable(&uid)),
         slurm_job: None,
+        owner: None,
     }
 }
 

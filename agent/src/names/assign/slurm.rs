@@ -6,15 +6,14 @@ use std::{
     sync::Arc,
 };
 
-use super::{Card, Named, Target, devices, outsiders};
+use super::{Card, Named, gres::Order, outsiders};
 use crate::{
     clock,
-    config::Config,
-    host::{names, read},
+    host::names,
     identity::{Kind, Membership, SlurmJob, Workload, identify},
     names::{
-        environment::Variables,
         found::Found,
+        keys::USER_ID,
         slurm::{Job, PROLOG_DIRECTORY, is_number},
         worker::Node,
     },
@@ -27,12 +26,10 @@ const MAX_JOBS: usize = 4096;
 pub struct Slurm {
     is_here: bool,
     jobs: BTreeMap<SlurmJob, (Job, Arc<Names>)>,
-}
-
-/// Slurm's GPUs, by their numbers.
-struct Order {
-    gpus: Vec<Option<Target>>,
-    is_sure: bool,
+    /// Those that have a cgroup or a process.
+    running: BTreeSet<SlurmJob>,
+    /// Those whose epilog never came: they run nothing, and a later job has their GPU.
+    abandoned: BTreeSet<SlurmJob>,
 }
 
 impl Slurm {
@@ -51,15 +48,21 @@ impl Slurm {
 
         let order = Order::find(&node.config, cards);
         let (mut answer, mut names) = (Answer::empty(Scheduler::Slurm, asked_at), Vec::new());
-        let mut sure = BTreeSet::new();
-        for (id, (job, known)) in &self.jobs {
+        self.find_abandoned(&order, cards);
+        let (mut sure, mut owners, mut knows_all) = (BTreeSet::new(), Vec::new(), prologs.exists());
+        for (id, (job, known)) in self
+            .jobs
+            .iter()
+            .filter(|(id, _)| !self.abandoned.contains(id))
+        {
             let is_allocated = job
                 .number
                 .as_ref()
                 .is_some_and(|number| allocated.contains(number));
+            knows_all &= job.prolog.is_some();
             let variables = match (&job.prolog, &job.task) {
                 (Some(prolog), _) if is_allocated => prolog,
-                (None, Some(task)) => &task.variables,
+                (None, Some(task)) => task,
                 _ => continue,
             };
             let (targets, is_sure) = order.targets(variables, cards);
@@ -69,7 +72,9 @@ impl Slurm {
             } else if is_sure && is_allocated {
                 sure.insert(id);
             }
+            knows_all &= sure.contains(id);
             if !targets.is_empty() {
+                owners.extend(known.get(USER_ID).and_then(|uid| uid.parse::<u32>().ok()));
                 names.push((workload.clone(), known.clone()));
             }
             for target in targets.into_iter().flatten() {
@@ -93,8 +98,36 @@ impl Slurm {
             .filter(is_sure)
             .cloned()
             .collect();
-        answer.outsiders = outsiders(node);
+        if knows_all && order.is_listed {
+            answer
+                .managed
+                .extend(order.gpus.into_iter().flatten().map(|target| target.gpu));
+        }
+        // A job's owner may log in beside it.
+        answer.outsiders = outsiders(node, &owners);
         Some((answer, names))
+    }
+
+    fn find_abandoned(&mut self, order: &Order, cards: &[Card]) {
+        let allocations = self.jobs.iter().filter_map(|(id, (job, _))| {
+            let (targets, _) = order.targets(job.prolog.as_ref()?, cards);
+            Some((
+                id,
+                job.allocated_at?,
+                Vec::from_iter(targets.into_iter().flatten()),
+            ))
+        });
+        let (running, quiet): (Vec<_>, Vec<_>) =
+            allocations.partition(|(id, ..)| self.running.contains(id));
+        self.abandoned
+            .retain(|id| quiet.iter().any(|(other, ..)| *other == id));
+        for (id, at, targets) in &quiet {
+            if running.iter().any(|(_, later, theirs)| {
+                later > at && theirs.iter().any(|target| targets.contains(target))
+            }) {
+                self.abandoned.insert((*id).clone());
+            }
+        }
     }
 
     /// By their cgroups, by their use of the driver, and by the prolog.
@@ -114,10 +147,18 @@ impl Slurm {
                 present.entry(id.clone()).or_default().1 = Some(Job::clone(job));
             }
         }
+        self.running = present.keys().cloned().collect();
         let mut before = std::mem::take(&mut self.jobs);
         for (id, (directory, of_watched)) in present.into_iter().take(MAX_JOBS) {
             let mut job = before.remove(&id).map(|(job, _)| job).unwrap_or_default();
-            if let Some(Job { number, task, .. }) = of_watched {
+            if let Some(Job {
+                number,
+                task,
+                task_uid,
+                ..
+            }) = of_watched
+            {
+                job.task_uid = job.task_uid.or(task_uid);
                 (job.number, job.task) = (job.number.or(number), job.task.or(task));
             }
             self.add(node, id, job, directory).await;
@@ -140,7 +181,7 @@ impl Slurm {
     async fn add(&mut self, node: &Node, id: SlurmJob, mut job: Job, directory: Option<PathBuf>) {
         let mut found = Found::default();
         job.look_up(node, &id, false, directory).await;
-        job.describe(&node.config.host_root, None, &mut found);
+        job.describe(Some(&node.config.host_root), None, &mut found);
         let names = found.finish(&node.config, &workload(&id), true);
         self.jobs.insert(id, (job, Arc::new(names)));
     }
@@ -152,6 +193,7 @@ fn workload(job: &SlurmJob) -> Workload {
         key: job.id().to_owned(),
         pod_uid: None,
         slurm_job: Some(job.clone()),
+        owner: None,
     }
 }
 
@@ -191,129 +233,4 @@ pub fn job_directories(host_root: &Path) -> BTreeMap<SlurmJob, PathBuf> {
             ))
         });
     jobs.take(MAX_JOBS).collect()
-}
-
-impl Order {
-    fn find(config: &Config, cards: &[Card]) -> Self {
-        if !config.slurm_gpus.is_empty() {
-            return Self {
-                gpus: config
-                    .slurm_gpus
-                    .iter()
-                    .map(|uuid| devices::by_uuid(cards, uuid))
-                    .collect(),
-                is_sure: true,
-            };
-        }
-        // Each instance has a number of its own, in an order that the node doesn't show.
-        if cards.iter().any(|card| !card.instances.is_empty()) {
-            return Self {
-                gpus: Vec::new(),
-                is_sure: false,
-            };
-        }
-        let file = |name: &str| read(config.host_root.join(name)).unwrap_or_default();
-        let (gres, hostname) = (file("etc/slurm/gres.conf"), file("etc/hostname"));
-        let minors = minors_in(&gres, hostname.trim().split('.').next().unwrap_or_default());
-        if !minors.is_empty() {
-            let gpus = minors
-                .iter()
-                .map(|minor| devices::with_minor(cards, &minor.to_string()).map(devices::whole));
-            return Self {
-                gpus: gpus.collect(),
-                is_sure: true,
-            };
-        }
-        let mut by_address: Vec<_> = cards
-            .iter()
-            .filter(|card| card.gpu.minor.is_some())
-            .collect();
-        by_address.sort_by_key(|card| card.gpu.pci.map(|pci| (pci.domain, pci.bus, pci.device)));
-        // A list of files that the agent can't see would follow the minor numbers.
-        let is_sure = by_address.is_sorted_by_key(|card| card.gpu.minor);
-        Self {
-            gpus: by_address
-                .into_iter()
-                .map(|card| Some(devices::whole(card)))
-                .collect(),
-            is_sure,
-        }
-    }
-
-    /// `None` for each that matches no card, and whether the rest is sure.
-    fn targets(&self, variables: &Variables, cards: &[Card]) -> (Vec<Option<Target>>, bool) {
-        let Some(numbers) = variables
-            .get("SLURM_JOB_GPUS")
-            .or(variables.get("SLURM_STEP_GPUS"))
-        else {
-            return (Vec::new(), true);
-        };
-        let uuids = [Some(numbers), variables.get("CUDA_VISIBLE_DEVICES")]
-            .into_iter()
-            .flatten()
-            .find(|list| list.split(',').all(devices::is_uuid));
-        match uuids {
-            Some(uuids) => (
-                uuids
-                    .split(',')
-                    .map(|uuid| devices::by_uuid(cards, uuid))
-                    .collect(),
-                true,
-            ),
-            None => (
-                numbers
-                    .split(',')
-                    .map(|number| self.gpus.get(number.parse::<usize>().ok()?)?.clone())
-                    .collect(),
-                self.is_sure,
-            ),
-        }
-    }
-}
-
-/// The minor numbers in the `File=` entries of this node's GPUs, in order.
-fn minors_in(gres: &str, hostname: &str) -> Vec<u32> {
-    /// The driver has no more.
-    const MAX_MINOR: u32 = 254;
-    let mut minors = Vec::new();
-    for line in gres.trim_start_matches('\u{feff}').lines() {
-        let line = line.split('#').next().unwrap_or_default();
-        let value = |key: &str| {
-            let mut pairs = line
-                .split_whitespace()
-                .filter_map(|pair| pair.split_once('='));
-            pairs
-                .find(|(name, _)| name.eq_ignore_ascii_case(key))
-                .map(|(_, value)| value)
-        };
-        let is_ours = value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu"))
-            && value("NodeName").is_none_or(|node| node == hostname);
-        // `/dev/nvidia[0-2,5],/dev/nvidia7`
-        for item in value("File")
-            .filter(|_| is_ours)
-            .into_iter()
-            .flat_map(|files| files.split(','))
-        {
-            let range = item
-                .rsplit("nvidia")
-                .next()
-                .unwrap_or_default()
-                .trim_matches(['[', ']']);
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            if let (Ok(first), Ok(last @ ..=MAX_MINOR)) = (first.parse(), last.parse()) {
-                minors.extend(first..=last);
-            }
-        }
-    }
-    minors
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn gres_conf_gives_this_nodes_gpus_in_order() {
-        let gres = "\u{feff}# Name=gpu File=/dev/nvidia9\r\nname=GPU file=/dev/nvidia[2-3,0],/dev/nvidia7 # two\r\n\n\
-            NodeName=other Name=gpu File=/dev/nvidia4\nNodeName=here Name=gpu File=/dev/nvidia1\nName=shard File=/dev/nvidia5";
-        assert_eq!(super::minors_in(gres, "here"), [2, 3, 0, 7, 1]);
-    }
 }
