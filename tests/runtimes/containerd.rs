@@ -99,7 +99,7 @@ fn nerdctls_container_has_all_its_names(node: &Node, agent: &Agent) -> String {
     let gpu = &node.gpus[0];
     let id = Command::new("nerdctl")
         .args(["run", "--detach", "--name=notebook", "--network=none"])
-        .args(["--pull=never", "--dns=127.0.0.1", "--label=team=speech"])
+        .args(["--pull=never", "--label=team=speech"])
         .arg(format!("--label=unlisted={SECRET}"))
         .arg(format!("--env=JUPYTER_TOKEN={SECRET}"))
         .arg(format!("--volume={SHARED}:{SHARED}"))
