@@ -269,7 +269,7 @@ fn a_job_inside_a_pod_keeps_both_identities() {
 #[test]
 fn a_process_without_the_jobs_variables_does_not_speak_for_the_job() {
     let stage = Stage::with_gpus(1);
-    let mut agent = stage.launch().start();
+    let agent = stage.launch().start();
     // As slurmstepd does, where Slurm gathers GPU statistics.
     let _gatherer = stage.hold(&format!("{SCOPE}/job_5/step_0/slurm"), 0, 0.0);
     agent.until("the job", |seen| seen.knows(&job("5")));

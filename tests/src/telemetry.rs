@@ -324,7 +324,12 @@ fn points(resource: &Rc<Attributes>, metric: &Value, line: usize) -> Vec<Point> 
         exemplars: list(&point["exemplars"]).map(ids).collect(),
         line,
     };
-    list(&data["dataPoints"]).map(point).collect()
+    // The flag says that the series has ended, and that the point has no value.
+    let has_value = |point: &&Value| point["flags"] != 1;
+    list(&data["dataPoints"])
+        .filter(has_value)
+        .map(point)
+        .collect()
 }
 
 fn attributes(owner: &Value) -> Attributes {

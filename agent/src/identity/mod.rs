@@ -114,5 +114,9 @@ pub const SLURM_STEP: &str = "slurm.step";
 
 /// Makes a name that a workload chose safe to show: bounded, and with no control characters.
 pub fn printable(name: &str) -> String {
-    name[..name.floor_char_boundary(MAX_NAME_BYTES)].replace(char::is_control, "\u{fffd}")
+    let cut = |text: &str| text.floor_char_boundary(MAX_NAME_BYTES);
+    let mut shown = name[..cut(name)].replace(char::is_control, "\u{fffd}");
+    // The replacement is longer than what it replaces.
+    shown.truncate(cut(&shown));
+    shown
 }

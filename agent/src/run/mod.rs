@@ -33,6 +33,7 @@ const SETTLE_AFTER_POLL: Duration = Duration::from_millis(300);
 const GATHER: Duration = Duration::from_millis(50);
 /// The longest that `ready` and the first settling wait for NVML to name the GPUs.
 const FIRST_POLL_WAIT: Duration = Duration::from_secs(5);
+const TRIM_PERIOD: Duration = Duration::from_secs(5);
 /// The longest that a settling waits for the names of the workloads that are new in it.
 const NAME_WAIT: Duration = Duration::from_millis(700);
 /// With the next and the last, this keeps a stop within 5 s.
@@ -41,6 +42,7 @@ const FLUSH_WAIT: Duration = Duration::from_millis(2800);
 
 pub fn run(options: &cli::Run) -> Result<()> {
     logging::start();
+    keep_large_buffers_out_of_the_heap();
     let config = Arc::new(Config::load(options)?);
     let settings = Settings::from_environment(config.output.clone())?;
     let interval = config.interval(settings.interval);
@@ -80,6 +82,7 @@ async fn watch(
     let mut polls = every(POLL_PERIOD, POLL_PERIOD);
     let mut settlings = every(period, period + SETTLE_AFTER_POLL);
     let mut until_export = settlings_per_export;
+    let mut trims = every(TRIM_PERIOD, TRIM_PERIOD);
     let mut read_probes_at = None;
     // The time that is due to be settled, and until when that waits for names.
     let mut due: Option<(Moment, Instant)> = None;
@@ -88,6 +91,7 @@ async fn watch(
         tokio::select! {
             () = &mut stop => stopping = true,
             _ = polls.tick() => sources.poll(&mut books),
+            _ = trims.tick() => release_free_memory(),
             () = until(due_for_mig) => sources.rounds.begin_for_mig(),
             news = sources.next(&mut books, read_probes_at.is_none()) => {
                 if news == sources::News::Probes {
@@ -158,11 +162,20 @@ async fn until(time: Option<Instant>) {
     }
 }
 
-/// Loading the probes parses the kernel's BTF, and glibc would keep those megabytes.
+/// glibc would keep the megabytes of the kernel's BTF, and of each burst of workloads.
 fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called at any time.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// glibc raises this threshold to the largest block freed, and then keeps each export's megabytes.
+fn keep_large_buffers_out_of_the_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and no other thread is running yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
     }
 }

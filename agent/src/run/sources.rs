@@ -212,6 +212,7 @@ impl Sources {
                 .into_iter()
                 .chain(runtimes.iter().map(|&(name, problem, _)| (name, problem)))
                 .collect(),
+            may_name_late: runtimes.iter().any(|(_, problem, _)| problem.is_some()),
             source_failures: runtimes
                 .iter()
                 .map(|&(name, _, failures)| (name, failures))

@@ -70,13 +70,17 @@ impl<'a> Encoder<'a> {
             .map(series::of_workload)
             .unwrap_or_default();
         let exemplar = |series: &Series| self.exemplars.find(totals, snapshot.at, series);
-        self.encode(
+        let mut part = self.encode(
             resources.workload(&totals.workload, &totals.names),
             totals.since,
             series::of_workload(totals),
             &before,
             exemplar,
-        )
+        );
+        if self.report.health.may_name_late {
+            part.end_missing(before, &self.times(totals.since));
+        }
+        part
     }
 
     fn encode(
@@ -109,6 +113,7 @@ impl<'a> Encoder<'a> {
                     time,
                     value,
                     exemplar: exemplar.map(Box::new),
+                    is_end: false,
                 });
             };
             let (start, value) = match one
@@ -156,6 +161,35 @@ impl<'a> Encoder<'a> {
             previous,
             now,
         }
+    }
+}
+
+impl<'a> Metrics<'a> {
+    /// The collector's Prometheus exporter takes `target_info` from any series that it still has.
+    /// One that ended before a late name would hide that name, unless it is told of the end.
+    fn end_missing(&mut self, before: Vec<Series<'a>>, times: &Times) {
+        for gauge in before
+            .into_iter()
+            .filter(|series| !series.metric.instrument.accumulates())
+        {
+            if !self
+                .series
+                .iter()
+                .any(|now| now.metric.name == gauge.metric.name && now.labels == gauge.labels)
+            {
+                self.points.push(Point {
+                    series: self.series.len(),
+                    start: times.start,
+                    time: times.now,
+                    value: gauge.value,
+                    exemplar: None,
+                    is_end: true,
+                });
+                self.series.push(gauge);
+            }
+        }
+        self.points
+            .sort_by_key(|point| self.series[point.series].metric.name);
     }
 }
 

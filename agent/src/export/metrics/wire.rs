@@ -18,6 +18,8 @@ use crate::export::{
     signal::{Part, Signal},
 };
 
+const NO_RECORDED_VALUE: u32 = 1;
+
 pub struct Metrics<'a> {
     pub resource: Resource,
     pub is_delta: bool,
@@ -33,6 +35,8 @@ pub struct Point {
     pub time: u64,
     pub value: Value,
     pub exemplar: Option<Box<Exemplar>>,
+    /// Its series has ended; its value is only the last one again.
+    pub is_end: bool,
 }
 
 fn scope() -> InstrumentationScope {
@@ -71,6 +75,9 @@ impl Metrics<'_> {
                 pb::double::encode_packed(7, &DURATION_BOUNDS_NANOS.map(seconds), out);
                 attributes_field = 9;
             }
+        }
+        if point.is_end {
+            pb::uint32::encode(8, &NO_RECORDED_VALUE, out);
         }
         if let Some(exemplar) = &point.exemplar {
             pb::message::encode(5, &**exemplar, out);
@@ -118,6 +125,9 @@ impl Metrics<'_> {
                     out,
                 );
             }
+        }
+        if point.is_end {
+            json(r#","flags":"#, &NO_RECORDED_VALUE, out);
         }
         if let Some(exemplar) = &point.exemplar {
             json(r#","exemplars":"#, &[exemplar], out);
@@ -283,6 +293,7 @@ mod tests {
             start: 1,
             time: 2,
             value,
+            is_end: series == 3,
             exemplar: (series == 0).then(|| Box::new(exemplar.clone())),
         };
         let metrics = Metrics {

@@ -32,6 +32,8 @@ use crate::{
 
 /// Pods run on while the kubelet is away, but not for ever.
 const ANSWER_LIFE: Duration = Duration::from_secs(600);
+/// A kubelet that has restarted lists no pods at first, and then only some, while they all run on.
+const RECOVERY: Duration = Duration::from_secs(60);
 const CAPACITY_PERIOD: Duration = Duration::from_secs(20);
 /// How long a round waits for the runtime. What it says later counts in a later round.
 const CHECK_TIME: Duration = Duration::from_millis(700);
@@ -43,6 +45,9 @@ const DRA_DRIVER: &str = "gpu.nvidia.com";
 #[derive(Default)]
 pub struct Kubelet {
     last: Option<Answer>,
+    /// When it last failed, or began to list no pods.
+    faltered: Option<Moment>,
+    had_pods: bool,
     capacity: Vec<Devices>,
     capacity_read: Option<Moment>,
     assignees: BTreeMap<Address, Assignee>,
@@ -122,12 +127,19 @@ impl Kubelet {
         let sockets = node.sockets.of(Api::Kubelet);
         for socket in &sockets {
             if let Ok(Some(pods)) = pod_resources::list(socket).await {
-                let (answer, names) = self.answer(node, socket, cards, &pods, asked_at).await;
+                let (mut answer, names) = self.answer(node, socket, cards, &pods, asked_at).await;
+                if std::mem::replace(&mut self.had_pods, !pods.is_empty()) && pods.is_empty() {
+                    self.faltered = Some(asked_at);
+                }
+                if self.faltered.is_some_and(|at| asked_at - at < RECOVERY) {
+                    self.keep_running_pods(node, &mut answer);
+                }
                 self.last = Some(answer.clone());
                 return Some((answer, names));
             }
         }
         sockets.first()?;
+        self.faltered = Some(asked_at);
         let mut stale = Answer::empty(Scheduler::Kubernetes, asked_at);
         if let Some(last) = self
             .last
@@ -137,6 +149,37 @@ impl Kubelet {
             (stale.grants, stale.unresolved) = (last.grants.clone(), last.unresolved.clone());
         }
         Some((stale, Vec::new()))
+    }
+
+    /// Adds the last answer's grants to pods that this one lacks, but that plainly run.
+    fn keep_running_pods(&self, node: &Node, answer: &mut Answer) {
+        let mut running = pods::with_cgroups(&node.config.host_root).unwrap_or_default();
+        let watched = node.watched.borrow();
+        running.extend(
+            watched
+                .iter()
+                .filter(|(_, watched)| watched.processes > 0)
+                .filter_map(|(workload, _)| workload.pod_uid.clone()),
+        );
+        for grant in &answer.grants {
+            grant
+                .workload
+                .pod_uid
+                .iter()
+                .for_each(|uid| _ = running.remove(uid));
+        }
+        let earlier = self.last.iter().flat_map(|last| &last.grants);
+        answer.grants.extend(
+            earlier
+                .filter(|grant| {
+                    grant
+                        .workload
+                        .pod_uid
+                        .as_ref()
+                        .is_some_and(|uid| running.contains(uid))
+                })
+                .cloned(),
+        );
     }
 
     async fn answer(

@@ -20,6 +20,8 @@ use crate::{
 
 /// How long a restart or the end of a container that never uses the driver can go unnoticed.
 const RECHECK: Duration = Duration::from_secs(10);
+/// The kubelet may list a pod a moment before the runtime does.
+const QUICK_TRIES: u8 = 4;
 const HAMI_ANNOTATION: &str = "hami.io/vgpu-devices-allocated";
 
 /// Namespace, pod and container.
@@ -34,6 +36,7 @@ pub struct Assignee {
     is_complete: bool,
     checked: Option<Moment>,
     pub tried: Moment,
+    tries: u8,
 }
 
 impl Assignee {
@@ -47,6 +50,7 @@ impl Assignee {
             is_complete: false,
             checked: None,
             tried: Moment(0),
+            tries: 0,
         };
         assignee.read_logs(node, address);
         assignee.names = Arc::new(known(address).finish(&node.config, &assignee.workload, false));
@@ -55,6 +59,7 @@ impl Assignee {
 
     pub fn is_due(&self) -> bool {
         self.workload.kind == Kind::Pod
+            || (!self.is_complete && self.tries < QUICK_TRIES)
             || self.checked.is_none_or(|at| clock::now() - at >= RECHECK)
     }
 
@@ -128,7 +133,7 @@ impl Assignee {
             self.names = Arc::new(found.finish(&node.config, &self.workload, true));
             self.is_complete = found.is_complete;
         }
-        self.tried = clock::now();
+        (self.tried, self.tries) = (clock::now(), self.tries.saturating_add(1));
         self.checked = Some(self.tried).filter(|_| !has_failed);
     }
 }
