@@ -163,12 +163,12 @@ fn other_calls_stand_in_for_missing_symbols() {
         gpu.energy_joules,
         0.3 * gpu.energy_joules,
     );
-    assert!(
-        telemetry
-            .host()
-            .points("gpuledger.device.unavailable", &[])
-            .is_empty()
-    );
+    // Only the newer call tells reserved memory apart.
+    let absent = telemetry.host().points("gpuledger.device.unavailable", &[]);
+    let absent = absent
+        .iter()
+        .filter_map(|point| point.attributes.get("gpuledger.metric"));
+    assert_eq!(Vec::from_iter(absent), ["gpuledger.device.memory.reserved"]);
 }
 
 #[test]
@@ -179,6 +179,9 @@ fn what_the_driver_cannot_tell_is_absent_with_its_reason() {
         "ProcessUtilization",
         "ProcessesUtilizationInfo",
         "Temperature",
+        "EncoderUtilization",
+        "DecoderUtilization",
+        "FieldValues",
     ];
     let faults = calls.map(|call| {
         format!("[[nvml.fault]]\ncall = 'nvmlDeviceGet{call}'\neffect = 'not_supported'\n")

@@ -40,18 +40,14 @@ fn counter_with_exemplar(resource_keys: &[&str]) -> Value {
 
 #[test]
 fn a_scrape_has_workload_labels_and_exemplars() {
-    let labels = [
-        "container.id",
-        "k8s.pod.uid",
-        "slurm.job.id",
-        "systemd.unit",
-        "vm.name",
-    ];
+    let labels = ["container.id", "systemd.unit"];
+    // As labels, these would split a series when they arrive late.
+    let late = ["k8s.pod.uid", "slurm.job.id", "vm.name"];
     let collector = Collector::start();
     post(
         &collector,
         "metrics",
-        &counter_with_exemplar(&[&labels[..], &["other"]].concat()),
+        &counter_with_exemplar(&[&labels[..], &late].concat()),
     );
 
     let scrape = collector.prometheus_text();
@@ -65,7 +61,9 @@ fn a_scrape_has_workload_labels_and_exemplars() {
             "{series}"
         );
     }
-    assert!(!series.contains("other="), "{series}");
+    for name in late {
+        assert!(!series.contains(&name.replace('.', "_")), "{series}");
+    }
     assert!(
         series.contains(&format!("trace_id=\"{TRACE_ID}\"")),
         "{series}"
