@@ -9,7 +9,7 @@ use std::{
 
 use gpuledger_ebpf::FileId;
 
-use super::{errand::Errand, pci::Pci, read};
+use super::{errand::Errand, option_of, pci::Pci};
 use crate::{
     clock,
     driver::file_id,
@@ -221,14 +221,9 @@ fn machine(pid: u32) -> Option<Machine> {
     if files.is_empty() {
         return None;
     }
-    let arguments = read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    let id = arguments
-        .split('\0')
-        .skip_while(|&argument| argument != "-uuid")
-        .nth(1);
     Some(Machine {
         pid,
-        id: id.map(str::to_ascii_lowercase),
+        id: option_of(pid, "-uuid").map(|id| id.to_ascii_lowercase()),
         files,
     })
 }

@@ -31,3 +31,12 @@ pub fn names(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
+
+/// The argument that follows `option` on a process's command line.
+pub fn option_of(pid: u32, option: &str) -> Option<String> {
+    let arguments = read(format!("/proc/{pid}/cmdline"))?;
+    let mut from_option = arguments
+        .split('\0')
+        .skip_while(|&argument| argument != option);
+    from_option.nth(1).map(str::to_owned)
+}

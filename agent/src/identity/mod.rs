@@ -7,6 +7,7 @@ mod component;
 mod tests;
 
 pub use cgroup::{Membership, identify, parse_memberships};
+pub use component::is_hex;
 use serde::{Deserialize, Serialize};
 
 /// Names longer than this are cut: whoever owns a cgroup chooses the names under it.

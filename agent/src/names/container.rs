@@ -12,13 +12,13 @@ use super::{
     wire::Outcome,
     worker::Node,
 };
-use crate::identity::{Identity, Kind, Workload};
+use crate::identity::{Identity, Kind, Workload, is_hex};
 
 const HOME_WAIT: Duration = Duration::from_millis(200);
 
 /// Only such an id goes into a path or a request.
 pub fn is_id(key: &str) -> bool {
-    key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit())
+    is_hex(key, 64)
 }
 
 pub struct Lookup<'a> {

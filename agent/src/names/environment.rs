@@ -113,15 +113,11 @@ pub fn read(pid: u32, start_ticks: Option<u64>, with_variables: bool) -> Option<
 
 /// From qemu's `-name guest=NAME,…`. libvirt shortens the name for the cgroup.
 pub fn machine_name(id: ProcessId) -> Option<String> {
-    let arguments = crate::host::read(format!("/proc/{}/cmdline", id.pid))?;
-    let value = arguments
-        .split('\0')
-        .skip_while(|&argument| argument != "-name")
-        .nth(1)?;
+    let value = crate::host::option_of(id.pid, "-name")?;
     // A comma in the name is doubled.
     let value = value
         .strip_prefix("guest=")
-        .unwrap_or(value)
+        .unwrap_or(&value)
         .replace(",,", "\0");
     Some(value.split(',').next()?.replace('\0', ","))
 }

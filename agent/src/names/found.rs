@@ -10,7 +10,7 @@ use std::{
 use super::keys::*;
 use crate::{
     config::{Config, TeamSource},
-    identity::{Kind, Workload},
+    identity::{Kind, Workload, is_hex},
     observation::{Names, UNVERIFIED},
 };
 
@@ -47,8 +47,7 @@ impl Found {
 
     /// From a reference such as `registry:5000/team/image:tag@sha256:…`.
     pub fn add_image(&mut self, reference: &str) {
-        let is_an_id = reference.starts_with("sha256:")
-            || (reference.len() == 64 && reference.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let is_an_id = reference.starts_with("sha256:") || is_hex(reference, 64);
         if is_an_id || self.names.has(IMAGE) {
             return;
         }

@@ -168,17 +168,21 @@ impl Node {
         outcome?
     }
 
+    fn publish_states(&self) {
+        *self
+            .status
+            .sources
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = self.sockets.states();
+    }
+
     pub async fn tell(
         &self,
         facts: impl IntoIterator<Item = Fact>,
         at: Moment,
         done: Option<ProcessId>,
     ) {
-        *self
-            .status
-            .sources
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = self.sockets.states();
+        self.publish_states();
         let observations: Vec<_> = facts
             .into_iter()
             .map(|fact| Observation { at, fact })
@@ -295,11 +299,7 @@ impl Node {
             let node = self.clone();
             spawn_local(async move { container::probe(&node, &socket).await });
         }
-        *self
-            .status
-            .sources
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = self.sockets.states();
+        self.publish_states();
     }
 
     async fn read_process(&self, id: ProcessId, at: Moment) -> Option<Inside> {
